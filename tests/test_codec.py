@@ -18,7 +18,7 @@ from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PureWindowsPath
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, List, Literal, NamedTuple, Optional, TypeVar  # noqa: UP035
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -27,6 +27,7 @@ import numpy as np
 import pydantic
 import pydantic_core
 import pytest
+from typing_extensions import TypedDict
 
 from funcgraph_dist.codec import (
     MAX_BYTES,
@@ -95,6 +96,10 @@ class Page(pydantic.BaseModel, Generic[T]):
     items: list[T]
 
 
+class Row(TypedDict):
+    n: int
+
+
 class Numbers(pydantic.RootModel[list[int]]):
     pass
 
@@ -145,6 +150,7 @@ VALUES = [
     *(Colour.RED, Access.READ | Access.WRITE, Access(0), Access(9), Point(1, (2,)), Renamed(1, 2)),
     *(Frozen({1}), Box[int](1), Money(5), Numbers([1]), User(name="a", note=(1,), seen="2024-01-01T00:00:00+02:00")),
     *(Page[int](items=[1]), Page[Page[User] | None](items=[None]), Page[dict[str, Literal["a"]]](items=[])),
+    *(Page[Optional[List[int]]](items=[]), Page[Row](items=[{"n": 1}])),  # noqa: UP006, UP045
     *(np.float32(1.5), np.float64(2), np.bool_(True), np.str_("a"), np.bytes_(b"a\0"), np.datetime64("2024-01-01")),
 ]
 ARRAYS = [

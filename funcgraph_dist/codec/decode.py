@@ -12,7 +12,11 @@ from funcgraph_dist.codec.view import view
 from funcgraph_dist.codec.wire import Raw, Tag, expect, tag_of, unpack
 from funcgraph_dist.errors import SerializationError
 
-_BUILDS = {**standard.BUILDS, wire.ARRAY: arrays.build_array, wire.SCALAR: arrays.build_scalar}
+_BUILDS: dict[Tag, Callable[..., Any]] = {
+    **standard.BUILDS,
+    wire.ARRAY: arrays.build_array,
+    wire.SCALAR: arrays.build_scalar,
+}
 _OBJECTS = (wire.MODEL, wire.DATACLASS, wire.ENUM, wire.NAMED_TUPLE, wire.REGISTERED)
 
 
@@ -73,12 +77,14 @@ class _Chain:
         self.stand_ins: set[int] = set()
 
     def build(self) -> BaseException:
-        # The innermost come first, so that a ValidationError finds the errors in its context complete.
+        # The innermost come first, so that creating a group seldom has to recurse.
         for index in reversed(range(len(self.records))):
             error, record = self.error(index), self.records[index]
             if index not in self.stand_ins:
                 exceptions.fill(error, record._replace(contents=[]).with_values(self.attribute))
-            cause, context = self.decoder.value(record.cause), self.decoder.value(record.context)
+            cause, context = (
+                None if link is None else self.error(expect(link[1], int)) for link in (record.cause, record.context)
+            )
             exceptions.link(error, record._replace(cause=cause, context=context))
         for index in self.stand_ins:
             exceptions.remember(self.errors[index], self.records[index].with_values(self.keep))
@@ -125,7 +131,8 @@ class _Chain:
 
 def _tagged(node: Any) -> list[Any]:
     """Every tagged node within a node."""
-    found, todo = [], [node]
+    found: list[Any] = []
+    todo = [node]
     while todo:
         node = todo.pop()
         tag = tag_of(node)

@@ -152,9 +152,7 @@ class _Encoder:
             node = {name: value[name] for name in sorted(value)} if self.canonical else value
             nodes = self.nodes(node.values(), depth + 1)
             if nodes is not None:
-                node = dict(zip(node, nodes, strict=True))
-                if not self.canonical:
-                    node = [wire.DICT, node]
+                node = [wire.DICT, dict(zip(node, nodes, strict=True))]
         elif kind is list:
             nodes = None if len(value) >= _LONG and self.count_numbers(value) else self.nodes(value, depth + 1)
             node = value if nodes is None else [wire.LIST, *nodes]

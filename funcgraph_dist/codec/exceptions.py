@@ -145,7 +145,8 @@ def create(cls: Any, message: str, contents: list[Any], fix_message: bool) -> Ba
             # With several built-in bases, only the one that decides the layout accepts.
             with contextlib.suppress(TypeError):
                 error: BaseException = base.__new__(cls, *arguments)
-                return objects.restore(error, {}, {_MESSAGE: message} if fix_message else {})  # type: ignore[no-any-return]
+                objects.restore(error, {}, {_MESSAGE: message} if fix_message else {})
+                return error
     raise TypeError(f"{type_name(cls)} cannot be created without its constructor")
 
 

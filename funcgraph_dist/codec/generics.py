@@ -18,6 +18,8 @@ from funcgraph_dist.errors import SerializationError
 _MAX_LENGTH = 2000
 _LITERALS = (str, int, bool, type(None))
 _CONTAINERS = (list, dict, tuple, set, frozenset)
+# To pydantic, `Page[List[int]]` is not the class `Page[list[int]]`.
+_ALIASES = ("List", "Dict", "Tuple", "Set", "FrozenSet")
 _CONSTANTS: dict[str, Any] = {"None": type(None), "Any": Any, "...": ..., "object": object}
 
 # Whether the codec can make instances of a class. Data may name no other class as an argument.
@@ -67,7 +69,9 @@ def _describe(hint: Any, known: Known) -> Any:
     if origin is typing.Literal and all(type(argument) in _LITERALS for argument in arguments):
         return ["Literal", *arguments]
     if origin in (typing.Union, types.UnionType):
-        return ["Union", *(_describe(argument, known) for argument in arguments)]
+        return ["Union" if origin is typing.Union else "|", *(_describe(argument, known) for argument in arguments)]
+    if origin in _CONTAINERS and getattr(hint, "_name", None) in _ALIASES:
+        return [hint._name, *(_describe(argument, known) for argument in arguments)]
     if origin is None and _origin(hint):
         origin, arguments = _origin(hint), hint.__pydantic_generic_metadata__["args"]
     elif origin is None and isinstance(hint, type) and known(hint):
@@ -90,8 +94,10 @@ def _resolve(description: Any, known: Known) -> Any:
     if head == "Literal":
         return operator.getitem(typing.cast(Any, typing.Literal), tuple(expect(item, *_LITERALS) for item in rest))
     arguments = tuple(_resolve(item, known) for item in rest)
-    if head == "Union":
+    if head == "|":
         return reduce(operator.or_, arguments)
+    if head == "Union" or head in _ALIASES:
+        return getattr(typing, head)[arguments]
     origin = _resolve(expect(head, str), known)
     if origin not in _CONTAINERS and "__pydantic_generic_metadata__" not in vars(origin):
         raise TypeError("not a generic model")

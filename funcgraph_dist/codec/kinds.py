@@ -108,7 +108,8 @@ def _fixed_split(cls: type) -> Split | None:
 
 
 def _known(cls: type) -> bool:
-    return cls in _PLAIN or cls in _registered or bool(_object_tag(cls) or _fixed_split(cls))
+    is_typed_dict = dict in cls.__mro__ and "__total__" in vars(cls)
+    return is_typed_dict or cls in _PLAIN or cls in _registered or bool(_object_tag(cls) or _fixed_split(cls))
 
 
 def _call_hook(cls: type, which: int, value: Any) -> Any:

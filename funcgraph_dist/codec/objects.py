@@ -55,7 +55,7 @@ def split_enum(ref: str, member: enum.Enum) -> list[Any]:
     return [wire.ENUM, ref, member._name_]
 
 
-def build_enum(cls: Any, key: str | int) -> Any:
+def build_enum(cls: Any, key: Any) -> Any:
     if issubclass(cls, enum.Flag):
         member = cls._value2member_map_.get(expect(key, int))
         # Flag's own way to combine members, not the class's override of it.

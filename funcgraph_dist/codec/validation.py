@@ -11,23 +11,23 @@ def is_validation_error(cls: type) -> bool:
 
 
 def take_apart(error: Any) -> list[Any]:
-    """The title, whether inputs are hidden, and five items for each error, so that an odd input spoils no other."""
-    contents = [error.title, "input_type=" not in str(error)]
+    """Three items for the whole and five for each error, so that an input that cannot travel spoils no other."""
+    text = str(error)
+    contents = [error.title, "python", "input_type=" not in text]
     for line in error.errors():
         # Only pydantic's own types of error have a URL.
         contents += ([line["type"], "url" in line], list(line["loc"]), line["msg"], line["input"], line.get("ctx"))
+    # Some messages are worded differently for JSON, and the error does not say which it was given.
+    if str(create(type(error), contents)) != text:
+        contents[1] = "json"
     return contents
 
 
 def create(cls: Any, contents: list[Any]) -> BaseException:
-    title, hide_input, *rest = contents
-    lines = [rest[start : start + 5] for start in range(0, len(rest), 5)]
-    details = [_detail(*line) for line in lines]
-    error = cls.from_exception_data(title, details, "python", hide_input)
-    # Some messages are worded differently for JSON, and the error does not say which it was.
-    if [line["msg"] for line in error.errors()] != [line[2] for line in lines]:
-        error = cls.from_exception_data(title, details, "json", hide_input)
-    return error  # type: ignore[no-any-return]
+    title, mode, hide_input, *rest = contents
+    details = [_detail(*rest[start : start + 5]) for start in range(0, len(rest), 5)]
+    error: BaseException = cls.from_exception_data(title, details, mode, hide_input)
+    return error
 
 
 def _detail(kind: list[Any], location: list[Any], message: str, given: Any, context: Any) -> dict[str, Any]:

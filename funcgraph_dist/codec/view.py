@@ -105,7 +105,7 @@ def _sequence(*items: Any) -> list[Any]:
     return list(map(view, items))
 
 
-_VIEWS: dict[Tag, Callable[..., Any]] = {
+_VIEWS: dict[Tag, Any] = {
     wire.LIST: _sequence,
     wire.TUPLE: _sequence,
     wire.DICT: view,

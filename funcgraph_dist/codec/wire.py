@@ -8,7 +8,7 @@ part is not copied once for each level above it.
 
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgpack import ExtType, Packer, Unpacker, unpackb
 
@@ -18,7 +18,7 @@ MAX_BYTES = 128 * 1024 * 1024
 MAX_DEPTH = 200
 LARGE = 256 * 1024
 
-Tag = ExtType
+Tag: TypeAlias = ExtType
 _TAGS = {code: Tag(code, b"") for code in range(128)}
 
 # Stored data holds these numbers, so they never change.
