@@ -1,0 +1,86 @@
+"""Where Redis is and how to use it: `configure()` first, then the environment."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+EMBEDDED_URL = "memory://"
+DEFAULT_QUEUE = "celery"
+
+
+@dataclass(frozen=True)
+class Settings:
+    # Both may hold a password, so neither is ever printed.
+    redis_url: str | None = field(repr=False)
+    redis_options: Mapping[str, Any] = field(repr=False)
+    namespace: str
+    lease_seconds: float
+
+    @property
+    def embedded(self) -> bool:
+        return self.redis_url in (None, EMBEDDED_URL)
+
+
+_configured: dict[str, Any] = {}
+on_change: list[Callable[[], None]] = []
+
+
+def configure(
+    *,
+    redis_url: str | None = None,
+    redis_options: Mapping[str, Any] | None = None,
+    namespace: str | None = None,
+    lease_seconds: float | None = None,
+) -> None:
+    """Set what the `FUNCGRAPH_*` variables would. Call it at start-up: a change closes the connections in use.
+
+    `redis_options` are keyword arguments for redis-py's connections, such as `ssl_ca_certs` or `password`.
+    """
+    given = {
+        "redis_url": redis_url,
+        "redis_options": redis_options,
+        "namespace": namespace,
+        "lease_seconds": lease_seconds,
+    }
+    merged = _configured | {name: value for name, value in given.items() if value is not None}
+    _build(merged)
+    if merged != _configured:
+        _configured.update(merged)
+        for callback in on_change:
+            callback()
+
+
+def current() -> Settings:
+    return _build(_configured)
+
+
+def has_url() -> bool:
+    return bool(_configured.get("redis_url") or os.environ.get("FUNCGRAPH_REDIS_URL", "").strip())
+
+
+def imports() -> list[str]:
+    """The modules that a worker loads to find its tasks."""
+    return os.environ.get("FUNCGRAPH_IMPORTS", "").replace(",", " ").split()
+
+
+def _build(configured: Mapping[str, Any]) -> Settings:
+    def setting(name: str, default: str) -> Any:
+        return configured.get(name, os.environ.get(f"FUNCGRAPH_{name.upper()}", "").strip() or default)
+
+    namespace = setting("namespace", "funcgraph")
+    if not isinstance(namespace, str) or not re.fullmatch(r"[A-Za-z0-9_.:-]+", namespace):
+        raise ValueError(
+            f"The namespace {namespace!r} cannot start Redis keys. "
+            "Set FUNCGRAPH_NAMESPACE to letters, digits and any of _ . : -"
+        )
+    lease = setting("lease_seconds", "10")
+    try:
+        seconds = float(lease)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 0.1 <= seconds < math.inf:
+        raise ValueError(f"The lease {lease!r} is not usable. Set FUNCGRAPH_LEASE_SECONDS to a number, 0.1 or more.")
+    return Settings(setting("redis_url", "") or None, dict(configured.get("redis_options", {})), namespace, seconds)

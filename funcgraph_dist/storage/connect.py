@@ -1,0 +1,153 @@
+"""Opening connections, refusing a Redis that cannot keep the promises, and waiting out one that is away."""
+
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import urlsplit, urlunsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from funcgraph_dist.errors import StorageError
+from funcgraph_dist.settings import Settings
+from funcgraph_dist.storage.keys import FORMAT, Keys
+
+T = TypeVar("T")
+logger = logging.getLogger("funcgraph_dist")
+
+_SENTINEL_SCHEMES = {"redis+sentinel": "redis", "rediss+sentinel": "rediss"}
+_DEFAULTS = {"protocol": 2, "socket_connect_timeout": 2, "socket_timeout": 15, "socket_keepalive": True}
+
+
+@functools.cache
+def _embedded_server() -> Any:
+    import fakeredis  # slow to import, and not needed beside a real Redis
+
+    return fakeredis.FakeServer()
+
+
+os.register_at_fork(after_in_child=_embedded_server.cache_clear)  # another thread may have held its lock
+
+
+def new_pool(settings: Settings, **overrides: Any) -> redis.ConnectionPool:
+    """A pool that never retries by itself: only the caller knows what is safe to send twice."""
+    if settings.embedded:
+        import fakeredis
+
+        return fakeredis.FakeRedis(server=_embedded_server(), protocol=2).connection_pool
+    try:
+        parts = urlsplit(settings.redis_url or "")
+        if parts.scheme in _SENTINEL_SCHEMES:
+            return _sentinel_pool(settings, overrides)
+        pool = redis.ConnectionPool(**_options(settings.redis_url or "", settings, overrides))
+        pool.connection_class(**pool.connection_kwargs)  # finds unknown options now
+    except (ValueError, TypeError, redis.RedisError):
+        # The parser's own message may quote part of the password.
+        raise StorageError(
+            "The Redis URL is malformed, or has an option that redis-py does not know. Set FUNCGRAPH_REDIS_URL to "
+            "redis://[user:password@]host:port/db, with special characters in the password percent-encoded. "
+            "The other schemes are rediss://, unix://, redis+sentinel:// and memory://."
+        ) from None
+    return pool
+
+
+def _options(url: str, settings: Settings, overrides: dict[str, Any]) -> dict[str, Any]:
+    parts = urlsplit(url)
+    # redis-py would fall back on localhost and database 0, and an unescaped password could end up as the host.
+    if parts.scheme != "unix" and not (parts.hostname and (parts.path.strip("/") or "0").isdigit()):
+        raise ValueError
+    if "@" in parts.query + parts.fragment and "@" not in parts.netloc:
+        raise ValueError
+    options = {**_DEFAULTS, **parse_url(url), **settings.redis_options, **overrides}  # type: ignore[no-untyped-call]
+    if parts.scheme == "unix":
+        del options["socket_keepalive"]
+    return options | {"retry": Retry(NoBackoff(), 0)}
+
+
+def _sentinel_pool(settings: Settings, overrides: dict[str, Any]) -> redis.ConnectionPool:
+    parts = urlsplit(settings.redis_url or "")
+    login, at, hosts = parts.netloc.rpartition("@")
+    service, _, db = parts.path.strip("/").partition("/")
+    if not service:
+        raise ValueError
+    scheme = _SENTINEL_SCHEMES[parts.scheme]
+    options = _options(urlunsplit((scheme, f"{login}{at}primary", db, parts.query, "")), settings, overrides)
+    del options["host"]
+    options["ssl"] = options.pop("connection_class", None) is not None
+    sentinels = [(each.hostname, each.port or 26379) for each in (urlsplit(f"//{host}") for host in hosts.split(","))]
+    quick = {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": options["retry"]}
+    manager = redis.Sentinel(sentinels, sentinel_kwargs=quick | options.pop("sentinel_kwargs", {}))  # type: ignore[no-untyped-call]
+    return redis.SentinelConnectionPool(service, manager, **options)  # type: ignore[no-untyped-call]
+
+
+def address(settings: Settings) -> str:
+    """The URL without its login or options."""
+    parts = urlsplit(settings.redis_url or "memory://")
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def unfitness(info: dict[str, Any]) -> list[str]:
+    """Why the server that gave this INFO cannot be used. Hosts that forbid CONFIG still answer INFO."""
+    reasons = []
+    if int(str(info["redis_version"]).split(".")[0]) < 7:
+        reasons.append(f"its redis_version is {info['redis_version']}; upgrade to Redis 7 or later, or to Valkey")
+    if info.get("cluster_enabled"):
+        reasons.append("it has cluster-enabled yes; use a single primary, with Sentinel for failover")
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        reasons.append(f"its maxmemory-policy is {policy}, which can drop results; set maxmemory-policy noeviction")
+    return reasons
+
+
+def check_server(settings: Settings) -> None:
+    """Raise `StorageError`, within a few seconds, unless Redis is there and fit for use."""
+    keys = Keys(settings.namespace)
+    pool = new_pool(settings, socket_timeout=2)
+    client = redis.Redis(connection_pool=pool)
+    try:
+        reasons = unfitness(client.info())
+        stored = None if reasons else client.get(keys("format"))
+        if stored and int(stored) > FORMAT:
+            reasons.append(f"it holds storage format {int(stored)}, newer than {FORMAT}; upgrade funcgraph_dist")
+    except redis.RedisError as error:
+        raise unusable(settings, error) from None
+    finally:
+        pool.disconnect()
+    if reasons:
+        raise StorageError(f"Redis at {address(settings)} cannot be used: {'; and '.join(reasons)}.")
+
+
+def unusable(settings: Settings, error: Exception) -> StorageError:
+    # Some errors, such as "unknown command", go on to quote the arguments that were sent.
+    cause = str(error).partition("with args")[0].rstrip(". ,")
+    return StorageError(
+        f"Cannot use Redis at {address(settings)}: {cause}. "
+        "Check that it is running, and the address and login in FUNCGRAPH_REDIS_URL."
+    )
+
+
+class Patience:
+    """Repeats an action for as long as Redis is away, and says so now and then."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._next_warning = 0.0
+        self.exhausted = False
+
+    def __call__(self, action: Callable[[], T]) -> T:
+        delay = 0.01
+        while True:
+            try:
+                return action()
+            except redis.RedisError as error:
+                if self.exhausted or "WRONGTYPE" in str(error):
+                    raise unusable(self._settings, error) from None
+                if time.monotonic() >= self._next_warning:
+                    self._next_warning = time.monotonic() + 15
+                    logger.warning("%s Waiting for it to come back.", unusable(self._settings, error))
+            time.sleep(delay)
+            delay = min(2 * delay, 0.25, self._settings.lease_seconds / 10)

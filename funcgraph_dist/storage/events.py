@@ -1,0 +1,65 @@
+"""Reading a run's event log, and waiting for it to grow without holding a connection."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError
+from typing import NamedTuple
+
+from funcgraph_dist.errors import StorageError
+from funcgraph_dist.storage.journal import Journal
+from funcgraph_dist.storage.link import Link
+
+PAGE = 500
+
+
+class Event(NamedTuple):
+    number: int
+    kind: str
+    subject: str
+    time: int  # ms
+    payload: bytes
+
+
+def read(journal: Journal, after: int) -> list[Event]:
+    key = journal.link.keys("events", journal.run_id)
+    entries = journal.link.read(lambda client: client.xrange(key, f"0-{after + 1}", "+", PAGE))
+    events = []
+    for entry_id, fields in entries:
+        (kind, subject), (time, payload) = fields.items()
+        events.append(Event(int(entry_id[2:]), kind.decode(), subject.decode(), int(time), payload))
+    if events and events[0].number != after + 1:
+        raise too_old(journal, after)
+    return events
+
+
+def too_old(journal: Journal, after: int) -> StorageError:
+    return StorageError(
+        f"The events of run {journal.run_id} after number {after} are no longer kept: a run keeps its latest million, "
+        "until an hour after it stops. Use result() or get_state() instead."
+    )
+
+
+class News:
+    """Wakes those in this process who wait for something to happen in a run."""
+
+    def __init__(self, link: Link) -> None:
+        self._waiting: dict[str, set[Future[None]]] = {}
+        link.handlers[b"news"] = lambda run_id, *_: self.wake(run_id.decode())
+
+    def wake(self, run_id: str) -> None:
+        for future in list(self._waiting.get(run_id, ())):
+            with contextlib.suppress(InvalidStateError):
+                future.set_result(None)
+
+    @contextlib.contextmanager
+    def expect(self, run_id: str) -> Iterator[Future[None]]:
+        """Enter this before asking for news, so that none is missed. Wait with a timeout: Redis may lose the request."""
+        future: Future[None] = Future()
+        futures = self._waiting.setdefault(run_id, set())
+        futures.add(future)
+        try:
+            yield future
+        finally:
+            futures.discard(future)
+            if not futures:
+                self._waiting.pop(run_id, None)

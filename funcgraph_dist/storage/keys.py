@@ -1,0 +1,75 @@
+"""Every Redis key: its type, its content and how long it lives. The Lua scripts get their key functions from here."""
+
+from urllib.parse import quote, unquote
+
+FORMAT = 1
+
+# Each key is "{namespace}:" + its name, and for most ":" + one id. No name holds a colon, so ids can hold anything.
+KEYS = {
+    "format": "string: the storage format's version; kept",
+    "clock": "hash: the lease clock, which stands still while nobody reaches Redis; kept",
+    "stats": "hash: counters for metrics, by task; kept",
+    "timers": "zset: what to do, by when; a member goes when it fires",
+    "garbage": "list: the latest queue entries that named no call; expires after a day",
+    # Processes. All of these go when the process leaves, or when it is reaped after its lease has lapsed.
+    "processes": "hash: process id to its JSON record",
+    "leases": "zset: process id, by the lease clock's time at which it lapses",
+    "inbox": "stream, per process: its jobs, and the outcomes that it waits for; trimmed as it is read",
+    "reply": "list, per process: its latest batch's number and reply, so that a batch sent twice acts once",
+    "held": "hash, per process: the attempts it was granted, to the lane of each",
+    "knows": "set, per worker: the tasks it can run",
+    "owns": "set, per process: the runs it coordinates",
+    "spaces": "set, per process: the key spaces of its InMemory classes; swept some leases after it is reaped",
+    # Queues. A pool is one kind of slot on one queue. A lane holds the calls that admission may treat alike.
+    "pools": "hash: pool to the fair queue's clock; kept",
+    "serving": "set, per queue: its workers",
+    "free": "zset, per pool: workers, by free slots",
+    "lanes": "zset, per pool: lanes, by the turn of their first call; infinite while a gate blocks the lane",
+    "lane": "zset, per lane: queued calls, by turn",
+    "strays": "hash: lanes that no live worker knows, to when that was first seen",
+    "gates": "hash: a Limit or a run's max_concurrency, to its permits in use",
+    "parked": "set, per gate: the lanes that it blocks",
+    "wakers": "list, per gate: attempts that waited for a child and need their permit back",
+    "window": "list, per gate: when its latest attempts were granted; expires with the last of them",
+    # Runs. With a checkpointer they live as long as their thread; without, they expire after they end.
+    "journal": "hash, per run: the run's record, and those of its calls",
+    "events": "stream, per run: what streams are made from; expires an hour after the run stops",
+    "secrets": "hash, per run: its context and config; deleted when it ends or pauses",
+    "blobs": "hash, per thread, or per run without one: large values, by digest",
+    "index": "zset, per status and entrypoint (either may be empty, for all): runs, by start time",
+    # Threads, caches and stores, each within a key space.
+    "thread": "hash, per thread: its checkpoints by number, its head and its latest run",
+    "runs": "list, per thread: its runs",
+    "trash": "list, per deleted thread: runs still to delete",
+    "threads": "set, per leased key space: its threads",
+    "cache": "hash, per key space: cached results",
+    "cache_expiry": "zset, per key space: cache entries, by when they expire",
+    "flight": "list, per cache entry: the call that is computing it, then those that wait for it",
+    "store": "hash, per key space: the store's items",
+    "store_index": "zset, per key space: the store's items, in order of namespace",
+    "store_expiry": "zset, per key space: the store's items, by when they expire",
+    "celery": "kombu's and Celery's own keys, for control messages and ordinary Celery tasks",
+}
+
+
+class Keys:
+    def __init__(self, namespace: str) -> None:
+        self.prefix = f"{{{namespace}}}:"
+
+    def __call__(self, name: str, id: str | None = None) -> str:
+        assert name in KEYS, name
+        return self.prefix + name if id is None else f"{self.prefix}{name}:{id}"
+
+
+# The same rule for scripts. They reach keys that only Redis knows the names of, such as the inbox of whichever worker
+# is free, so they cannot list them in KEYS; the one hash tag keeps them all in the same slot.
+LUA = "local prefix = KEYS[1]\nlocal function key(name, id) return id and prefix .. name .. ':' .. id or prefix .. name end"
+
+
+def thread_key(space: str, thread_id: str) -> str:
+    """A thread's id in keys: ASCII whatever the user's text, so that it passes through JSON in Lua."""
+    return f"{space}:{quote(thread_id, safe='', errors='surrogatepass')}"
+
+
+def thread_id_of(thread: str) -> str:
+    return unquote(thread.partition(":")[2], errors="surrogatepass")

@@ -1,0 +1,173 @@
+-- Admission: the one step that turns a queued call into an attempt. It runs at the end of every batch.
+--
+-- A job goes straight to the inbox of a worker that has a free slot and knows the task, and its owner is recorded in
+-- the same step. Nothing is prefetched, so priority, fairness, limits and cancel hold until the moment a call starts.
+
+local grants_left = 1000 -- bounds the time for which one batch blocks Redis
+
+local function rate_left(gate)
+  if not gate.rate then return math.huge end
+  local window = key('window', gate.name)
+  local oldest = tonumber(redis_call('LINDEX', window, 0))
+  while oldest and oldest + gate.per < now do
+    redis_call('LPOP', window)
+    oldest = tonumber(redis_call('LINDEX', window, 0))
+  end
+  local left = gate.rate - redis_call('LLEN', window)
+  if left <= 0 then set_timer('gate', gate.name, oldest + gate.per + 1) end
+  return left
+end
+
+-- How many attempts the lane's gates allow now. A gate that allows none blocks the lane until it opens.
+local function pass_gates(lane)
+  local room = grants_left
+  for _, gate in ipairs(lane.gates) do
+    room = math.min(room, permits_left(gate), rate_left(gate))
+    if room <= 0 then
+      redis_call('SADD', key('parked', gate.name), lane.text)
+      redis_call('ZADD', key('lanes', lane.pool), '+inf', lane.text)
+      return 0
+    end
+  end
+  return room
+end
+
+-- Attempts that have started get permits before calls that have not.
+local function open_gate(name)
+  while true do
+    local entry = redis_call('LPOP', key('wakers', name))
+    if not entry then break end
+    local process_id, fence = string.match(entry, '(%S+) (%S+)')
+    local process = get_process(process_id)
+    local closed = process and reseat(process, fence)
+    if closed then redis_call('LPUSH', key('wakers', closed), entry) else send(process_id, 'seated', fence) end
+    if closed == name then return end
+  end
+  for _, text in ipairs(redis_call('SMEMBERS', key('parked', name))) do unlisted_lanes[get_lane(text)] = true end
+  redis_call('DEL', key('parked', name))
+end
+
+local known = {}
+
+local function knows(process_id, task)
+  local pair = process_id .. task
+  if known[pair] == nil then known[pair] = redis_call('SISMEMBER', key('knows', process_id), task) == 1 end
+  return known[pair]
+end
+
+local function can_take(process, lane)
+  return process
+    and free_slots(process, lane.kind) > 0
+    and lane.depth >= (process.floors[lane.kind] or 0)
+    and not (lane.suspect and (process.suspects or 0) > 0)
+    and (lane.private or knows(process.id, lane.task))
+end
+
+local function grant(call, lane, process)
+  local run = call.run
+  local spec = call.spec or redis_call('HGET', key('journal', run.id), call.name)
+  if not spec then return settle(call, 'failed', nil, 'corrupt') end
+  call.status, call.attempt, call.started = 'running', call.attempt + 1, now
+  call.worker, call.host, changed_calls[call] = process.id, process.name, true
+  occupy(process, lane, 1)
+  for _, gate in ipairs(lane.gates) do
+    if gate.rate then
+      redis_call('RPUSH', key('window', gate.name), now)
+      redis_call('PEXPIRE', key('window', gate.name), gate.per + 1000)
+    end
+  end
+  local fence = fence_of(call)
+  redis_call('HSET', key('held', process.id), fence, 'r' .. lane.text)
+  local facts = (call.failures or '0') .. (call.retrying and ' 1 ' or ' 0 ') .. run.leg .. ' ' .. (call.first or now_text)
+  send(process.id, 'job', fence, facts, run.thread or '', lane.text, spec)
+end
+
+local function admit(name)
+  local heads = redis_call('ZRANGE', key('lanes', name), 0, 1, 'WITHSCORES')
+  if #heads == 0 then return end
+  local free = redis_call('ZREVRANGE', key('free', name), 0, -1, 'WITHSCORES')
+  local pool, slots, skipped, at = get_pool(name), 0, 0, -1
+  for index = 2, #free, 2 do slots = slots + math.floor(free[index]) end
+
+  local function next_taker(lane)
+    for _ = 1, #free / 2 do
+      at = (at + 2) % #free
+      local process = get_process(free[at])
+      if can_take(process, lane) then return process end
+    end
+  end
+
+  -- Grant the lane's calls up to the next lane's turn. False if no worker could take the first.
+  local function serve(lane, room)
+    local entries = redis_call('ZRANGEBYSCORE', key('lane', lane.text), '-inf', heads[4] or '+inf', 'LIMIT', 0, room)
+    local taken = 0
+    for _, id in ipairs(entries) do
+      local call = get_call(id)
+      if not call or call.status ~= 'queued' then
+        set_aside(id)
+      elseif call.run.over then
+        settle(call, 'cancelled')
+      else
+        local process = next_taker(lane)
+        if not process then break end
+        grant(call, lane, process)
+        slots = slots - 1
+      end
+      redis_call('ZREM', key('lane', lane.text), id)
+      taken = taken + 1
+    end
+    if taken == 0 and #entries > 0 then return false end
+    grants_left = grants_left - taken
+    pool.clock = math.max(pool.clock + 1, heads[2] % PRIORITY_BAND)
+    relist(lane)
+    return true
+  end
+
+  while slots > 0 and #heads > 0 and heads[2] ~= 'inf' do
+    if grants_left <= 0 then
+      set_timer('pool', name, now)
+      break
+    end
+    local readable, lane = pcall(get_lane, heads[1])
+    if readable then
+      local room = pass_gates(lane)
+      if room > 0 and not serve(lane, math.min(room, slots)) then skipped = skipped + 1 end
+    else
+      set_aside(heads[1])
+      redis_call('ZREM', key('lanes', name), heads[1])
+    end
+    heads = redis_call('ZRANGE', key('lanes', name), skipped, skipped + 1, 'WITHSCORES')
+  end
+  redis_call('HSET', key('pools'), name, pool.clock)
+end
+
+local function admit_all()
+  for name in pairs(opened_gates) do open_gate(name) end
+  repeat
+    for lane in pairs(unlisted_lanes) do
+      relist(lane)
+      unlisted_lanes[lane], stirred_pools[lane.pool] = nil, true
+    end
+    for process in pairs(changed_processes) do publish_slots(process) end
+    local name = next(stirred_pools)
+    if name then
+      stirred_pools[name] = nil
+      admit(name)
+    end
+  until not name
+end
+
+function timer_actions.gate(name) opened_gates[name] = true end
+function timer_actions.pool(name) stirred_pools[name] = true end
+
+-- Fail a page of the lane's calls, and say how many.
+local function fail_lane(lane, fault)
+  local ids = redis_call('ZRANGE', key('lane', lane.text), 0, 999)
+  for _, id in ipairs(ids) do
+    local call = get_call(id)
+    if call and call.status == 'queued' then settle(call, 'failed', nil, fault) end
+    redis_call('ZREM', key('lane', lane.text), id)
+  end
+  relist(lane)
+  return #ids
+end

@@ -1,0 +1,54 @@
+-- batch: apply one process's verbs in order, admit what they made possible, and save. Safe to repeat.
+--
+-- KEYS   the namespace's prefix
+-- ARGV   process id, batch number (0 for one that is harmless twice), lease in ms, the last inbox entry it has read;
+--        then for each verb its name, how many arguments it has, and those
+-- Reply  ms until a timer is due ('' if none is known); 'new' if the process was not registered, else '';
+--        then for each verb that replied its index, how many values it gave, and those
+
+local process_id, number, reply_key = ARGV[1], ARGV[2], key('reply', ARGV[1])
+if number ~= '0' then
+  if redis_call('LINDEX', reply_key, 0) == number then return redis_call('LRANGE', reply_key, 1, -1) end
+  out_of_memory = type(redis.pcall('RPUSH', reply_key, '')) == 'table'
+end
+-- Redis checks its memory limit only until a script has written, and DEL is never refused. So on a full Redis leases are
+-- still renewed, results recorded and threads deleted, while the verbs that would add work refuse.
+redis_call('DEL', number ~= '0' and reply_key or key('reply', ''))
+
+local reply = { '', '' }
+me = get_process(process_id)
+if not me and number == '0' then return reply end
+if not me then
+  me = { id = process_id, lease = tonumber(ARGV[3]), pools = {}, slots = {}, busy = {}, floors = {} }
+  processes[process_id], changed_processes[me], reply[2] = me, true, 'new'
+  redis_call('SET', key('format'), FORMAT, 'NX')
+  renew(me)
+end
+if ARGV[4] ~= '' then redis_call('XTRIM', key('inbox', process_id), 'MINID', ARGV[4]) end
+
+local at, index = 5, 0
+while ARGV[at] do
+  local last = at + 1 + ARGV[at + 1]
+  -- One bad record must not stop the rest of the batch, which is other runs' work.
+  local worked, values = pcall(verbs[ARGV[at]], unpack(ARGV, at + 2, last))
+  if not worked then values = { 'error', type(values) == 'table' and values.err or tostring(values) } end
+  if values then
+    reply[#reply + 1] = index
+    reply[#reply + 1] = #values
+    for _, value in ipairs(values) do reply[#reply + 1] = value end
+  end
+  at, index = last + 1, index + 1
+end
+
+admit_all()
+save_lengths()
+for call in pairs(changed_calls) do save_call(call) end
+for run in pairs(changed_runs) do save_run(run) end
+for process in pairs(changed_processes) do redis_call('HSET', key('processes'), process.id, cjson.encode(process)) end
+for task, of_task in pairs(counters) do
+  for what, amount in pairs(of_task) do redis_call('HINCRBY', key('stats'), what .. ' ' .. task, amount) end
+end
+
+if soonest_timer then reply[1] = math.max(0, soonest_timer - now) end
+if number ~= '0' and processes[process_id] then redis_call('RPUSH', reply_key, number, unpack(reply)) end
+return reply

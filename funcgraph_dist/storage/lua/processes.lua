@@ -1,0 +1,119 @@
+-- Leases, and what happens to the work of a process that is gone.
+
+-- A coordinator renews from a thread, which a body that holds the GIL can starve, so it gets longer than a worker.
+local COORDINATOR_GRACE, SPACE_GRACE = 2, 7
+
+-- The lease clock follows Redis's, but a stretch in which nobody ticked counts for less than a third of a lease.
+-- So after an outage, however long, everyone has time to renew.
+local function lease_clock()
+  local clock = redis_call('HMGET', key('clock'), 'lease', 'real')
+  local value = (tonumber(clock[1]) or 0) + math.max(0, math.min(now - (tonumber(clock[2]) or now), math.floor(me.lease * 0.3)))
+  redis_call('HSET', key('clock'), 'lease', value, 'real', now)
+  return value
+end
+
+local function renew(process)
+  local clock = lease_clock()
+  redis_call('ZADD', key('leases'), clock + process.lease, process.id)
+  if process.quiet then process.quiet, process.freed, changed_processes[process] = nil, true, true end
+  return clock
+end
+
+local function has_lapsed(process_id)
+  return (tonumber(redis_call('ZSCORE', key('leases'), process_id)) or 0) <= lease_clock()
+end
+
+local function leave_pool(process, pool)
+  redis_call('ZREM', key('free', pool), process.id)
+  redis_call('SREM', key('serving', string.match(pool, ':(.*)')), process.id)
+  process.pools[pool], changed_processes[process] = nil, true
+end
+
+-- Free the seat of an attempt that will report nothing, and queue its call again.
+local function take_back(process, fence, blame)
+  release(process, fence)
+  local call = get_call(string.match(fence, '^[^#]*'))
+  if call and call.status == 'running' and fence_of(call) == fence then put_back(call, blame) end
+end
+
+-- A call that has died twice is a suspect, and a worker runs one suspect at a time. So the call that is blamed for a
+-- third death is the one that caused it, and not one that shared its worker.
+local function blame_for(process, seat)
+  return string.sub(seat, 1, 2) == 'r!' and process.suspects == 1 and 'alone' or 'died'
+end
+
+function timer_actions.sweep(process_id)
+  if get_process(process_id) then return end
+  for _, space in ipairs(redis_call('SMEMBERS', key('spaces', process_id))) do timer_actions.space(space) end
+  redis_call('DEL', key('spaces', process_id), key('reply', process_id))
+end
+
+local function reap(process)
+  local id = process.id
+  local held, blames = redis_call('HGETALL', key('held', id)), {}
+  for at = 1, #held, 2 do blames[held[at]] = blame_for(process, held[at + 1]) end
+  for fence, blame in pairs(blames) do take_back(process, fence, blame) end
+  for pool, kind in pairs(process.pools) do
+    leave_pool(process, pool)
+    if string.sub(kind, 1, 5) == 'local' then
+      for _, text in ipairs(redis_call('ZRANGE', key('lanes', pool), 0, -1)) do
+        for _, call_id in ipairs(redis_call('ZRANGE', key('lane', text), 0, -1)) do
+          local call = get_call(call_id)
+          if call then settle(call, 'cancelled') end
+        end
+      end
+      redis_call('HDEL', key('pools'), pool)
+    end
+  end
+  for _, run_id in ipairs(redis_call('SMEMBERS', key('owns', id))) do
+    local run = get_run(run_id)
+    if run and run.thread then set_status(run, 'abandoned') elseif run then cancel_run(run) end
+  end
+  redis_call('UNLINK', key('inbox', id), key('held', id), key('knows', id), key('owns', id))
+  redis_call('HDEL', key('processes'), id)
+  redis_call('ZREM', key('leases'), id)
+  processes[id], reachable[id], changed_processes[process] = false, false, nil
+  set_timer('sweep', id, now + SPACE_GRACE * process.lease)
+end
+
+local function reap_lapsed(clock)
+  local late = redis_call('ZRANGEBYSCORE', key('leases'), '-inf', clock + math.floor(me.lease * 0.4), 'WITHSCORES')
+  for at = 1, #late, 2 do
+    local process, left = get_process(late[at]), late[at + 1] - clock
+    if not process then
+      redis_call('ZREM', key('leases'), late[at])
+    elseif left <= (process.worker and 0 or -COORDINATOR_GRACE * process.lease) then
+      reap(process)
+    elseif process.worker and left <= process.lease * 0.4 then
+      process.quiet, changed_processes[process] = true, true -- probably gone: give it nothing new
+    end
+  end
+end
+
+local function is_stray(lane)
+  local served = false
+  for _, id in ipairs(redis_call('SMEMBERS', key('serving', lane.queue))) do
+    if knows(id, lane.task) then return false end
+    local process = get_process(id)
+    served = served or process and not process.quiet
+  end
+  return served
+end
+
+-- Fail the calls of tasks that the queue's workers have not known for half a lease, which lets a deploy roll.
+local function fail_strays(clock)
+  if clock < (tonumber(redis_call('HGET', key('clock'), 'survey')) or 0) then return end
+  redis_call('HSET', key('clock'), 'survey', clock + math.min(500, math.floor(me.lease / 10)))
+  local strays = {}
+  for _, pool in ipairs(redis_call('HKEYS', key('pools'))) do
+    for _, text in ipairs(redis_call('ZRANGE', key('lanes', pool), 0, 49)) do
+      local readable, lane = pcall(get_lane, text)
+      if readable and not lane.private and is_stray(lane) then
+        strays[text] = tonumber(redis_call('HGET', key('strays'), text)) or clock
+        if clock - strays[text] >= me.lease / 2 then fail_lane(lane, 'unknown') end
+      end
+    end
+  end
+  redis_call('DEL', key('strays'))
+  for text, since in pairs(strays) do redis_call('HSET', key('strays'), text, since) end
+end

@@ -1,0 +1,43 @@
+-- audit: check on a call that the sender has waited a while for, and repair what Redis or a person has dropped.
+--
+-- ARGV   the call's id
+-- It answers with messages: the outcome again, 'missing', 'repaired' (so others may need it too), or 'unserved'.
+
+function verbs.audit(id)
+  local call = get_call(id)
+  if not call then return send(me.id, 'audited', id, 'missing') end
+  if not OPEN[call.status] then
+    if is_carrier(call) then return end
+    call.waiter = me.id
+    announce(call)
+    call.waiter = nil
+  elseif call.status == 'queued' then
+    local lane = lane_of(call)
+    unlisted_lanes[lane] = true
+    if not redis_call('ZSCORE', key('lane', lane.text), id) then
+      enqueue(call)
+      send(me.id, 'audited', id, 'repaired')
+    elseif not lane.private and redis_call('EXISTS', key('serving', lane.queue)) == 0 then
+      send(me.id, 'audited', id, 'unserved', lane.queue)
+    end
+  elseif call.status == 'delayed' and call.due then
+    set_timer('call', id, call.due)
+  elseif call.status == 'running' and redis_call('HEXISTS', key('held', call.worker), fence_of(call)) == 0 then
+    put_back(call)
+  end
+end
+
+-- check: tell the sender if its fence has gone stale.
+verbs.check = fenced(function() end)
+
+-- reconcile: take back the attempts whose job never reached the sender.
+--
+-- ARGV   the last inbox entry that it had read, then the fences of the attempts that it had, joined by spaces
+function verbs.reconcile(cursor, running)
+  if #redis_call('XRANGE', key('inbox', me.id), '(' .. cursor, '+', 'COUNT', 1) > 0 then return end
+  local has = {}
+  for fence in string.gmatch(running, '%S+') do has[fence] = true end
+  for _, fence in ipairs(redis_call('HKEYS', key('held', me.id))) do
+    if not has[fence] then take_back(me, fence) end
+  end
+end

@@ -1,0 +1,25 @@
+-- close_run: end a leg and free the thread.
+--
+-- ARGV   fence, status, outcome, the ids of its pending questions, and for 'sleeping' how many sleeps it waits for
+-- Reply  'closed'
+--        'open'   calls that nobody awaits are still open; nothing written. The sender gets news when they settle.
+
+verbs.close_run = fenced(function(run, _, status, outcome, pending, sleeps)
+  if run.open > 0 and status ~= 'failed' then
+    run.closer, changed_runs[run] = me.id, true
+    return { 'open' }
+  end
+  local carrier = carrier_of(run)
+  if status == 'sleeping' then
+    archive(carrier, 'slept')
+    carrier.status, carrier.deaths, changed_calls[carrier] = 'delayed', nil, true
+    set_status(run, status)
+    if run.sleeps < tonumber(sleeps) then wake_run(run) end -- one ended while the body was unwinding
+    return { 'closed' }
+  end
+  if carrier then settle(carrier, 'done') end
+  if status ~= 'failed' then run.pending = pending ~= '' and pending or nil end
+  redis_call('HSET', key('journal', run.id), 'outcome', outcome)
+  end_run(run, status)
+  return { 'closed' }
+end)

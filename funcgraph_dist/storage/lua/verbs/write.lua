@@ -1,0 +1,36 @@
+-- The plain writes to a run. Each takes a fence first, and writes nothing for a stale one.
+
+-- put: set a field of the journal, or with '' delete it.
+verbs.put = fenced(function(run, _, field, value)
+  if value == '' then
+    redis_call('HDEL', key('journal', run.id), field)
+  else
+    redis_call('HSET', key('journal', run.id), field, value)
+  end
+end)
+
+-- append: add a record that is not a call, such as a question, to a caller's records.
+verbs.append = fenced(function(run, _, name, spec)
+  extend_scope(run, name)
+  redis_call('HSET', key('journal', run.id), name, spec)
+end)
+
+verbs.put_secret = fenced(function(run, _, field, value) redis_call('HSET', key('secrets', run.id), field, value) end)
+
+verbs.put_blob = fenced(function(run, _, reference, value) redis_call('HSETNX', blobs_key(run), reference, value) end)
+
+-- put_thread: set a field of the run's thread, for a nested entrypoint that keeps its own `previous`.
+verbs.put_thread = fenced(function(run, _, field, value) redis_call('HSET', key('thread', run.thread), field, value) end)
+
+-- put_checkpoint: add a checkpoint to the thread's history and make it the head.
+verbs.put_checkpoint = fenced(function(run, _, number, value)
+  redis_call('HSET', key('thread', run.thread), number, value, 'head', number, 'count', number + 1)
+end)
+
+verbs.emit = fenced(function(run, _, kind, subject, payload) log(run, kind, subject, payload) end)
+
+-- keep_events: log events from now on, if the run did not. Replies 'kept' and how many there are so far.
+verbs.keep_events = fenced(function(run)
+  run.events, changed_runs[run] = run.events or 0, true
+  return { 'kept', run.events }
+end)

@@ -1,0 +1,132 @@
+"""What a run's journal holds. It is one hash, with these fields:
+
+run               JSON, kept by the scripts: status, thread, owner, counts
+outcome           how the latest leg ended: the output, the error or the questions
+progress          the run's input, and then its current checkpoint; "<name>:progress" for a nested entrypoint
+<scope>.length    how many records a caller has made
+<scope>.<n>       a `Spec`; this field's name is the record's name
+<name>:state      JSON, kept by the scripts: status, attempt, worker, times
+<name>:outcome    the call's result, error or questions
+<name>:<attempt>  JSON: an earlier attempt's worker and times; its error is in "<name>:<attempt>:outcome"
+<scope>:frame     what a node shares with its calls
+<scope>:node      how a node ended
+<id>:answer       the answer to a question; "<id>:used" is set once the asker has acted on it
+"""
+
+import hashlib
+import json
+import secrets
+import time
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+import msgpack
+
+from funcgraph_dist.errors import (
+    FuncgraphError,
+    RunCancelledError,
+    SerializationError,
+    UnknownTaskError,
+    WorkerLostError,
+)
+
+Kind: TypeAlias = Literal["call", "sleep", "question", "nested", "note", "run"]
+OPEN = frozenset({"queued", "delayed", "joined", "running"})
+
+
+def pack(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value)
+    return packed
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise SerializationError(f"A record in Redis is corrupt ({error!r}). Run the thread with new input.") from None
+
+
+class Spec(NamedTuple):
+    """What a caller asked for, and where in its path. It never changes."""
+
+    kind: Kind
+    task: str
+    digest: bytes = b""
+    branch: int = 0
+    position: int = 0
+    code: bytes = b""  # a digest of the caller's code
+    frame: str = ""
+    args: list[bytes] = []  # noqa: RUF012
+    kwargs: dict[str, bytes] = {}  # noqa: RUF012
+    extra: dict[str, Any] | None = None
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        fields = unpack(data)
+        if type(fields) is not list or list(map(type, fields[:9])) != _SPEC_TYPES or len(fields) != 10:
+            raise SerializationError("A call's record in Redis is corrupt. Run the thread with new input.")
+        return cls(*fields)
+
+
+_SPEC_TYPES = [str, str, bytes, int, int, bytes, str, list, dict]
+
+
+class Record(NamedTuple):
+    name: str
+    spec: Spec
+    state: dict[str, Any]  # empty unless it is a call or a sleep
+    outcome: bytes
+
+
+class Question(NamedTuple):
+    id: str
+    value: bytes
+    schema: bytes
+    refusal: bytes = b""  # the error, if its latest answer did not fit the schema
+
+
+def unpack_questions(data: bytes) -> list[Question]:
+    return [Question(*fields) for fields in unpack(data)]
+
+
+def lane(*, kind: str, queue: str, task: str, depth: int, priority: int = 0, gates: list[dict[str, Any]]) -> str:
+    """The description, and so the name, of a lane of calls that admission may treat alike."""
+    fields = {"kind": kind, "queue": queue, "task": task, "depth": depth, "priority": priority, "gates": gates}
+    return json.dumps({name: value for name, value in fields.items() if value or name == "depth"}, separators=(",", ":"))
+
+
+def new_run_id() -> str:
+    """Later runs have greater ids, which is what breaks ties in the queue."""
+    return f"{time.time_ns() // 1_000_000:011x}{secrets.token_hex(7)}"
+
+
+def scope_of(name: str) -> str:
+    """The scope that holds the records made by the call or node of this name."""
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
+
+
+def question_id(run_id: str, name: str) -> str:
+    return hashlib.sha256(f"{run_id}-{name}".encode()).hexdigest()[:32]
+
+
+def short_name(identity: str) -> str:
+    """The name that streams show for "module.qualname" or "module.qualname:name"."""
+    path, _, name = identity.partition(":")
+    return name or path.rpartition(".")[2]
+
+
+def fault_error(fault: str, task: str) -> FuncgraphError:
+    """The error for a call that the scripts settled, without a worker there to raise one."""
+    if fault == "lost":
+        return WorkerLostError(
+            f"'{task}' was running when three workers died, the last time as the only suspect. "
+            "Look in the workers' logs for a crash or a lack of memory; then resume the thread."
+        )
+    if fault == "unknown":
+        return UnknownTaskError(
+            f"No worker on its queue has '{task}'. Add its module to the workers' --include or FUNCGRAPH_IMPORTS, "
+            "restart them, then resume the thread."
+        )
+    if fault == "corrupt":
+        return SerializationError(f"The record of a call of '{task}' is gone from Redis. Run the thread with new input.")
+    cause = "removed from its queue by `celery purge`" if fault == "purged" else "cancelled"
+    return RunCancelledError(f"A call of '{task}' was {cause}. Resume the thread to run it again.")

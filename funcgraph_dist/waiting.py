@@ -1,0 +1,159 @@
+"""The one crossing between threads and asyncio.
+
+The engine is written once, as plain blocking code. An async method runs that code through `bridged`, in a greenlet on
+the caller's event loop. There the functions below suspend the greenlet, so that waiting holds no thread and never
+blocks the loop; anywhere else they block the thread.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import os
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeVar, cast
+
+from greenlet import getcurrent, greenlet
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Bridge(greenlet):
+    pass
+
+
+def on_loop() -> bool:
+    """Whether this code runs under `bridged`."""
+    return isinstance(getcurrent(), _Bridge)
+
+
+async def bridged(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    bridge = _Bridge(function)
+    bridge.gr_context = getcurrent().gr_context
+    step = bridge.switch(*args, **kwargs)
+    while not bridge.dead:
+        try:
+            value = await step
+        except BaseException as error:
+            step = bridge.throw(type(error), error, error.__traceback__)
+        else:
+            step = bridge.switch(value)
+    return cast(T, step)
+
+
+def async_form(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """The async twin of a blocking function or method."""
+
+    @functools.wraps(function)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await bridged(function, *args, **kwargs)
+
+    return twin
+
+
+def async_iterator_form(function: Callable[P, Generator[T, None, None]]) -> Callable[P, AsyncIterator[T]]:
+    """The async twin of a blocking generator."""
+
+    @functools.wraps(function)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
+        items, end = function(*args, **kwargs), object()
+        try:
+            while (item := await bridged(lambda: next(items, end))) is not end:
+                yield cast(T, item)
+        finally:
+            await bridged(items.close)
+
+    return twin
+
+
+def await_(awaitable: Awaitable[T]) -> T:
+    """Await from blocking code that runs under `bridged`."""
+    return cast(T, cast(greenlet, getcurrent().parent).switch(awaitable))
+
+
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    """Schedule a callback from any thread. A closed loop has nobody left to tell."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+
+
+def wait(future: Future[Any], timeout: float | None = None) -> bool:
+    """Wait until the future is done or the time is up, and say which. Being cancelled leaves the future alone."""
+    if future.done():
+        return True
+    if not on_loop():
+        with contextlib.suppress(TimeoutError):
+            future.exception(timeout)
+        return future.done()
+    loop = asyncio.get_running_loop()
+    woken = loop.create_future()
+
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    future.add_done_callback(lambda _: call_on(loop, wake))
+    timer = None if timeout is None else loop.call_later(timeout, wake)
+    try:
+        await_(woken)
+    finally:
+        if timer:
+            timer.cancel()
+    return future.done()
+
+
+def result(future: Future[T]) -> T:
+    wait(future)
+    return future.result()
+
+
+def pause(seconds: float) -> None:
+    if on_loop():
+        await_(asyncio.sleep(seconds))
+    else:
+        time.sleep(seconds)
+
+
+@functools.cache
+def _borrowed_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(4, "funcgraph-read")
+
+
+os.register_at_fork(after_in_child=_borrowed_threads.cache_clear)
+
+
+def off_loop(function: Callable[[], T]) -> T:
+    """Make a short blocking call, on a borrowed thread if it would block an event loop."""
+    return result(_borrowed_threads().submit(function)) if on_loop() else function()
+
+
+def in_thread(function: Callable[[], T], name: str) -> Future[T]:
+    """Run a function on a daemon thread of its own, so that it never delays the exit of the process."""
+    future: Future[T] = Future()
+    threading.Thread(target=contextvars.copy_context().run, args=(_fill, future, function), name=name, daemon=True).start()
+    return future
+
+
+_tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+
+def spawn(function: Callable[[], T], name: str) -> Future[T]:
+    """Run engine code beside the caller: as an asyncio task under `bridged`, else on a thread."""
+    if not on_loop():
+        return in_thread(function, name)
+    future: Future[T] = Future()
+    task = asyncio.create_task(bridged(_fill, future, function), name=name)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return future
+
+
+def _fill(future: Future[T], function: Callable[[], T]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
