@@ -224,7 +224,7 @@ class Worker(Process):
         super().__init__()
         self.server, self.namespace = server, namespace
         self.name = f"{unique()}@test"
-        modules = ",".join(["tests.harness", *(flow_modules() if include is None else include)])
+        modules = ",".join(["tests.harness", *flow_modules()] if include is None else include)
         command = [sys.executable, "-m", "celery", "-A", "workers", "worker", "--include", modules, "-n", self.name]
         settings = {"FUNCGRAPH_REDIS_URL": server.url, "FUNCGRAPH_NAMESPACE": namespace}
         with self.closed_on_failure():

@@ -1,0 +1,53 @@
+# Each target makes the virtual environment that it needs, and updates it when pyproject.toml changes.
+PYTHON ?= python3
+REDIS_SERVER ?= redis-server
+export REDIS_SERVER
+
+.PHONY: demo test lint bench chaos redis
+.PRECIOUS: .venv-%/installed
+
+# make demo FOLDER=path/to/texts
+demo: .venv-demo/installed
+	@.venv-demo/bin/python -m examples.digest $${FOLDER:+"$$FOLDER"}
+
+# make test ARGS="-k store"
+test: redis .venv-test/installed
+	.venv-test/bin/python -m pytest -n 3 -ra $(ARGS)
+
+lint: .venv-lint/installed
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/mypy
+	.venv-lint/bin/lint-imports --no-cache
+
+bench: redis .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+chaos: redis .venv-test/installed
+	.venv-test/bin/python -m tests.chaos $(ARGS)
+
+.venv-%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+redis:
+	@command -v "$$REDIS_SERVER" >/dev/null && exit 0; \
+	echo "$$REDIS_SERVER is needed, and was not found."; \
+	if [ "$$REDIS_SERVER" != redis-server ]; then \
+		echo "Correct REDIS_SERVER, or unset it."; exit 1; \
+	elif command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
+		echo "Installing it with apt."; \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-server; \
+	elif command -v brew >/dev/null; then \
+		echo "Installing it with Homebrew."; brew install redis; \
+	elif command -v apt-get >/dev/null; then \
+		echo "Run: sudo apt-get install redis-server"; exit 1; \
+	elif command -v dnf >/dev/null; then \
+		echo "Run: sudo dnf install redis"; exit 1; \
+	elif command -v apk >/dev/null; then \
+		echo "Run: sudo apk add redis"; exit 1; \
+	else \
+		echo "Install Redis 7 or later, or Valkey, and run: make test REDIS_SERVER=/path/to/the/server"; exit 1; \
+	fi
