@@ -10,6 +10,7 @@ It needs no server. To run the same tasks on workers, set FUNCGRAPH_REDIS_URL fo
 import math
 import os
 import re
+import sys
 import unicodedata
 import uuid
 from collections import Counter
@@ -91,7 +92,7 @@ def read_texts(folder: Path) -> dict[str, str]:
         name, data = str(path.relative_to(folder)), path.read_bytes()
         name = name if name.isprintable() else ascii(name)
         if encoding := chardet.detect(data)["encoding"]:
-            texts[name] = data.decode(encoding, "replace")
+            texts[name] = click.unstyle(data.decode(encoding, "replace"))
         else:
             click.echo(f"Skipped {name}: it is not text.", err=True)
     if not texts:
@@ -135,6 +136,7 @@ def run(texts: dict[str, str], console: Console) -> None:
 )
 def main(folder: Path) -> None:
     """Make a digest of the .md, .rst and .txt files under FOLDER (default: this project's docs)."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     configure(redis_url=os.environ.get("FUNCGRAPH_REDIS_URL") or "memory://")
     try:
         run(read_texts(folder), Console(markup=False, emoji=False, highlight=False))

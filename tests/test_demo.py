@@ -16,9 +16,9 @@ TEXT = (
 )
 
 
-def demo(*args):
+def demo(*args, encoding="utf-8"):
     command = [sys.executable, "-m", "examples.digest", *map(str, args)]
-    env = os.environ | {"COLUMNS": "200", "PYTHONUTF8": "1"}
+    env = os.environ | {"COLUMNS": "200", "PYTHONIOENCODING": encoding}
     return subprocess.run(command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8")
 
 
@@ -50,6 +50,7 @@ def test_it_runs_on_real_workers(fleet, tmp_path):
 def test_files_read_the_same_however_they_were_saved_or_named(tmp_path):
     saved = {f"{encoding}.txt": TEXT.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")}
     saved["CRLF.TXT"] = TEXT.replace("\n", "\r\n").encode()
+    saved["coloured.txt"] = f"\x1b[32m{TEXT}\x1b[0m".encode()
     saved["decomposed.md"] = unicodedata.normalize("NFD", TEXT).encode()
     saved["[bold]:smile:.md"] = saved["\x1b[2J.md"] = TEXT.encode()
     for name, data in (saved | {"empty.txt": b"", "picture.txt": b"\x89PNG\r\n\x1a\n" + bytes(range(32)) * 9}).items():
@@ -58,6 +59,13 @@ def test_files_read_the_same_however_they_were_saved_or_named(tmp_path):
     names = saved.keys() - {"\x1b[2J.md"} | {r"'\x1b[2J.md'"}
     assert rows(done) == dict.fromkeys(names, ("39", "café, crème, après, attend")) | {"empty.txt": ("0", "")}
     assert "Skipped picture.txt: it is not text." in done.stderr
+
+
+def test_a_terminal_that_lacks_a_letter_still_gets_the_digest(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    done = demo(tmp_path, encoding="ascii")
+    assert done.returncode == 0, done.stderr
+    assert "caf?, cr?me" in done.stdout
 
 
 @pytest.mark.parametrize(("folder", "words"), [(".", "has no text files"), ("missing", "does not exist")])
