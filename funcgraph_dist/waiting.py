@@ -134,7 +134,9 @@ def off_loop(function: Callable[[], T]) -> T:
 def in_thread(function: Callable[[], T], name: str) -> Future[T]:
     """Run a function on a daemon thread of its own, so that it never delays the exit of the process."""
     future: Future[T] = Future()
-    threading.Thread(target=contextvars.copy_context().run, args=(_fill, future, function), name=name, daemon=True).start()
+    threading.Thread(
+        target=contextvars.copy_context().run, args=(_fill, future, function), name=name, daemon=True
+    ).start()
     return future
 
 
@@ -143,10 +145,13 @@ _tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
 def spawn(function: Callable[[], T], name: str) -> Future[T]:
     """Run engine code beside the caller: as an asyncio task under `bridged`, else on a thread."""
-    if not on_loop():
-        return in_thread(function, name)
+    return spawn_on(asyncio.get_running_loop(), function) if on_loop() else in_thread(function, name)
+
+
+def spawn_on(loop: asyncio.AbstractEventLoop, function: Callable[[], T]) -> Future[T]:
+    """Run engine code as a task of the loop. Call it on that loop's thread."""
     future: Future[T] = Future()
-    task = asyncio.create_task(bridged(_fill, future, function), name=name)
+    task = loop.create_task(bridged(_fill, future, function))
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return future

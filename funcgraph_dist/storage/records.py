@@ -2,14 +2,15 @@
 
 run               JSON, kept by the scripts: status, thread, owner, counts
 outcome           how the latest leg ended: the output, the error or the questions
-progress          the run's input, and then its current checkpoint; "<name>:progress" for a nested entrypoint
+progress          the run's input, and then its current checkpoint
+<name>:start      the channels that a nested entrypoint with `checkpointer=True` started from
 <scope>.length    how many records a caller has made
 <scope>.<n>       a `Spec`; this field's name is the record's name
 <name>:state      JSON, kept by the scripts: status, attempt, worker, times
 <name>:outcome    the call's result, error or questions
 <name>:<attempt>  JSON: an earlier attempt's worker and times; its error is in "<name>:<attempt>:outcome"
 <scope>:frame     what a node shares with its calls
-<scope>:node      how a node ended
+<scope>:node      how a node ended; "<scope>:said:<leg>" counts the chunks that a started run's node has written
 <id>:answer       the answer to a question; "<id>:used" is set once the asker has acted on it
 """
 
@@ -17,6 +18,7 @@ import hashlib
 import json
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import msgpack
@@ -88,10 +90,25 @@ def unpack_questions(data: bytes) -> list[Question]:
     return [Question(*fields) for fields in unpack(data)]
 
 
+class Outcome(NamedTuple):
+    """How a leg or a node ended. A pause can carry an error too: the answer or the replay that it refused."""
+
+    values: dict[str, bytes] | None = None  # payloads: a node's writes by channel, or a leg's output
+    questions: Sequence[Question] = ()
+    error: bytes = b""
+
+    @classmethod
+    def unpack(cls, data: bytes | None) -> Self:
+        values, questions, error = unpack(data) if data else (None, (), b"")
+        return cls(values, [Question(*fields) for fields in questions], error)
+
+
 def lane(*, kind: str, queue: str, task: str, depth: int, priority: int = 0, gates: list[dict[str, Any]]) -> str:
     """The description, and so the name, of a lane of calls that admission may treat alike."""
     fields = {"kind": kind, "queue": queue, "task": task, "depth": depth, "priority": priority, "gates": gates}
-    return json.dumps({name: value for name, value in fields.items() if value or name == "depth"}, separators=(",", ":"))
+    return json.dumps(
+        {name: value for name, value in fields.items() if value or name == "depth"}, separators=(",", ":")
+    )
 
 
 def new_run_id() -> str:
@@ -127,6 +144,8 @@ def fault_error(fault: str, task: str) -> FuncgraphError:
             "restart them, then resume the thread."
         )
     if fault == "corrupt":
-        return SerializationError(f"The record of a call of '{task}' is gone from Redis. Run the thread with new input.")
+        return SerializationError(
+            f"The record of a call of '{task}' is gone from Redis. Run the thread with new input."
+        )
     cause = "removed from its queue by `celery purge`" if fault == "purged" else "cancelled"
     return RunCancelledError(f"A call of '{task}' was {cause}. Resume the thread to run it again.")

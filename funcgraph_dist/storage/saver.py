@@ -18,8 +18,9 @@ _LONGEST_THREAD_ID = 4096
 class Thread:
     """Reads one thread."""
 
-    def __init__(self, link: Link, key: str) -> None:
+    def __init__(self, link: Link, key: str, options: dict[str, Any] | None = None) -> None:
         self.link = link
+        self.options = options or {}  # the saver's, for `open_run`
         self.key = key
 
     @property
@@ -56,7 +57,8 @@ class RedisSaver(InSpace):
                 f"{thread_id!r:.60}. Pass the config {json.dumps({'configurable': {'thread_id': '...'}})}."
             )
         link, space = self.locate()
-        return Thread(link, thread_key(space, str(thread_id)))
+        options: dict[str, Any] = {"leased": self.leased} | ({"ttl": round(self.ttl * 1000)} if self.ttl else {})
+        return Thread(link, thread_key(space, str(thread_id)), options)
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete a thread's checkpoints and runs, and cancel whatever is running on it."""

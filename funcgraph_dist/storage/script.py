@@ -19,7 +19,9 @@ def _program() -> tuple[bytes, str]:
     folder = files(__package__) / "lua"
     verbs = sorted((folder / "verbs").iterdir(), key=lambda file: file.name)
     parts = [*(folder / f"{name}.lua" for name in _SHARED), *verbs, folder / "batch.lua"]
-    source = "\n".join([keys.LUA, f"local FORMAT = {keys.FORMAT}", *(part.read_text("utf-8") for part in parts)]).encode()
+    source = "\n".join(
+        [keys.LUA, f"local FORMAT = {keys.FORMAT}", *(part.read_text("utf-8") for part in parts)]
+    ).encode()
     return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
 
 

@@ -25,7 +25,8 @@ local function log(run, kind, subject, payload)
   redis_call('XADD', key('events', run.id), 'MAXLEN', '~', MOST_EVENTS, '0-' .. run.events, kind, subject, now_text, payload or '')
 end
 
-local function wake_followers(run)
-  for process_id in pairs(run.followers or {}) do send(process_id, 'news', run.id) end
-  run.followers = nil
+-- `group` is 'followers', who want each event, or 'awaiters', who want the end.
+local function wake(run, group)
+  for process_id in pairs(run[group] or {}) do send(process_id, 'news', run.id) end
+  run[group] = nil
 end

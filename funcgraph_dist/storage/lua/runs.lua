@@ -82,11 +82,13 @@ function end_run(run, status, fault)
   set_owner(run, nil)
   run.ended, run.fault, run.closer = now, fault, nil
   log(run, 'end', status)
+  wake(run, 'awaiters')
   if status == 'done' or status == 'cancelled' or not run.thread then forbid(run) end
   if run.ttl and status ~= 'paused' then set_timer('thread', run.thread, now + run.ttl) end
 end
 
 local function cancel_run(run)
+  run.pending = nil
   if ACTIVE[run.status] then dismiss_coordinator(run, 'cancelled') end
   if ACTIVE[run.status] or run.status == 'paused' then end_run(run, 'cancelled') end
   forbid(run)
@@ -103,7 +105,7 @@ local function erase_run(run)
   run.deleted, changed_runs[run] = true, true
   redis_call('UNLINK', key('events', run.id), key('secrets', run.id))
   if run.open + run.sleeps > 0 then return end -- the cancel timer still needs the journal
-  wake_followers(run)
+  wake(run, 'followers')
   run.erased = true
   redis_call('UNLINK', key('journal', run.id))
 end
@@ -136,7 +138,7 @@ local function save_run(run)
     send(run.closer, 'news', run.id)
     run.turns, run.closer = nil, nil
   end
-  if logged_runs[run] then wake_followers(run) end
+  if logged_runs[run] then wake(run, 'followers') end
   redis_call('HSET', key('journal', run.id), 'run', cjson.encode(run))
   if ACTIVE[run.status] then return end
   -- Calls that outlive a failed body may still need the context.

@@ -1,11 +1,12 @@
 -- close_run: end a leg and free the thread.
 --
--- ARGV   fence, status, outcome, the ids of its pending questions, and for 'sleeping' how many sleeps it waits for
+-- ARGV   fence, status, outcome, the ids of its pending questions, how many sleeps it waits for (-1 to close without
+--        waiting for open calls, as a failure always does)
 -- Reply  'closed'
 --        'open'   calls that nobody awaits are still open; nothing written. The sender gets news when they settle.
 
 verbs.close_run = fenced(function(run, _, status, outcome, pending, sleeps)
-  if run.open > 0 and status ~= 'failed' then
+  if run.open > 0 and status ~= 'failed' and sleeps ~= '-1' then
     run.closer, changed_runs[run] = me.id, true
     return { 'open' }
   end

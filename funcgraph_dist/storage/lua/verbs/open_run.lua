@@ -1,7 +1,7 @@
 -- open_run: make the sender the one writer of a thread, for a new run or for another leg of its latest one.
 --
 -- ARGV   run id, leg, thread ('' without a checkpointer), JSON options:
---          flow         the entrypoint's identity
+--          flow, kind   the entrypoint's identity, and the kind of slot that its body needs
 --          events       whether to log events
 --          expect       the leg that the sender read before it decided what to do; the thread must still be at it
 --          base         the checkpoint to start from, if not the head
@@ -27,7 +27,7 @@ function verbs.open_run(id, leg, thread, text)
     redis_call('PERSIST', key('events', id))
   else
     if latest then cancel_run(latest) end
-    run = { id = id, flow = options.flow, made = now, open = 0, sleeps = 0, order = 0, events = options.events and 0 or nil }
+    run = { id = id, flow = options.flow, kind = options.kind, made = now, open = 0, sleeps = 0, order = 0, events = options.events and 0 or nil }
     runs[id] = run
   end
   run.leg, run.leg_start, run.pending, run.ttl = leg, run.events, options.pending, options.ttl

@@ -1,22 +1,22 @@
 -- vacate: an attempt waits for a child, so its slot and permits go to others.
 -- reseat: it is ready to go on. If it has gates, it waits for the message 'seated'.
 --
--- ARGV   fence, kind of slot, the least depth of call that the worker now takes for that kind
+-- ARGV   fence, floors: JSON, by kind of slot, of the least depth of call that the sender now takes ('' for any)
 
-local function set_floor(kind, floor)
-  me.floors[kind], me.freed, changed_processes[me] = tonumber(floor), true, true
+function verbs.set_floors(floors)
+  me.floors, me.freed, changed_processes[me] = floors ~= '' and cjson.decode(floors) or {}, true, true
 end
 
-function verbs.vacate(fence, kind, floor)
-  set_floor(kind, floor)
+function verbs.vacate(fence, floors)
+  verbs.set_floors(floors)
   local seat = redis_call('HGET', key('held', me.id), fence)
   if not seat or string.sub(seat, 1, 1) ~= 'r' then return end
   occupy(me, get_lane(string.sub(seat, 2)), -1)
   redis_call('HSET', key('held', me.id), fence, 'w' .. string.sub(seat, 2))
 end
 
-function verbs.reseat(fence, kind, floor)
-  set_floor(kind, floor)
+function verbs.reseat(fence, floors)
+  verbs.set_floors(floors)
   local closed, waits = reseat(me, fence)
   if closed then
     redis_call('RPUSH', key('wakers', closed), me.id .. ' ' .. fence)

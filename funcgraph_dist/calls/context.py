@@ -1,0 +1,51 @@
+"""The functions that user code calls to reach the run that it is part of."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from funcgraph_dist.types import Config, ContextT, Runtime, Seconds, StreamWriter, to_seconds
+
+if TYPE_CHECKING:
+    from funcgraph_dist.calls.futures import SyncAsyncFuture
+    from funcgraph_dist.calls.scope import Scope
+
+CURRENT: ContextVar["Scope | None"] = ContextVar("funcgraph_scope", default=None)
+
+
+def current_scope(what: str) -> "Scope":
+    scope = CURRENT.get()
+    if scope is None:
+        raise RuntimeError(
+            f"{what} was called outside an entrypoint. Call it from an @entrypoint or a @task. "
+            "In a thread of your own, run it under contextvars.copy_context()."
+        )
+    return scope
+
+
+def get_config() -> Config:
+    return current_scope("get_config()").config
+
+
+def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
+    return current_scope("get_runtime()").runtime
+
+
+def get_store() -> Any:
+    return current_scope("get_store()").frame.store
+
+
+def get_stream_writer() -> StreamWriter:
+    return current_scope("get_stream_writer()").write
+
+
+def interrupt(value: Any, *, response_schema: Any = None) -> Any:
+    """Pause the run to ask `value`. When it is resumed with an answer, the caller runs again and this returns it.
+
+    `response_schema` is a JSON schema to publish, or a type to publish and to check the answer with (needs pydantic).
+    """
+    return current_scope("interrupt()").ledger.ask(value, response_schema)
+
+
+def sleep(seconds: Seconds) -> "SyncAsyncFuture[None]":
+    """A future that completes after that long. The deadline is recorded, so a resumed run waits only for the rest."""
+    return current_scope("sleep()").ledger.sleep(to_seconds(seconds, "The length of a sleep", zero=True))

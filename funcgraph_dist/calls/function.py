@@ -1,0 +1,94 @@
+"""What the engine needs to know about a user's function: its identity, its code, and what to inject."""
+
+import functools
+import hashlib
+import inspect
+import re
+import secrets
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from funcgraph_dist import codec
+from funcgraph_dist.types import Seconds, TimeoutPolicy, check_name
+
+# A parameter with one of these names is filled in, unless it has a default and is annotated as something else.
+_INJECTED = {
+    "config": r"\b(Runnable)?Config\b",
+    "writer": r"StreamWriter|Callable",
+    "store": r"Store\b",
+    "runtime": "",
+    "previous": "",
+}
+
+
+class Function:
+    def __init__(
+        self, func: Callable[..., Any], name: str | None = None, timeout: Seconds | TimeoutPolicy | None = None
+    ) -> None:
+        if not callable(func):
+            raise TypeError(f"Expected a function, not {func!r}. Pass options by keyword, as in @task(name=...).")
+        if name is not None:
+            check_name(name, "name=")
+        self.func = func
+        inner = func
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        named = inner if hasattr(inner, "__qualname__") else type(inner)
+        self.name = name or named.__name__
+        self.module = codec.module_name(getattr(named, "__module__", None) or "builtins")
+        self.identity = f"{self.module}.{named.__qualname__}" + (f":{name}" if name else "")
+        self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+        self.importable = (
+            inspect.isroutine(func)
+            and (not hasattr(func, "__self__") or inspect.ismodule(func.__self__))
+            and "<" not in named.__qualname__
+            and self.module != "__main__"
+            and named.__module__ in sys.modules
+        )
+        # Two closures of one name may hold different variables, so they share no results.
+        self.cache_owner = self.identity if self.importable else f"{self.identity} {secrets.token_hex(8)}"
+        self.timeout = _timeout_policy(timeout)
+        if self.timeout and not self.is_async:
+            raise ValueError(
+                f"'{self.name}' cannot have a timeout, because a sync function cannot be stopped safely. "
+                "Make it `async def`, or give the call that it blocks on a timeout of its own."
+            )
+        self.injected = _injected(func)
+        self._code = getattr(inspect.unwrap(inner), "__code__", None)
+
+    @functools.cached_property
+    def code_digest(self) -> bytes:
+        return hashlib.sha256(_describe(self._code).encode()).digest()[:6] if self._code else b""
+
+
+def _timeout_policy(timeout: Seconds | TimeoutPolicy | None) -> TimeoutPolicy | None:
+    policy = timeout if isinstance(timeout, TimeoutPolicy) else TimeoutPolicy(run_timeout=timeout)
+    return policy if policy.run_timeout or policy.idle_timeout else None
+
+
+def _injected(func: Callable[..., Any]) -> dict[str, int]:
+    """The parameters to fill in, each with the number of positional arguments that would leave it empty."""
+    try:
+        parameters = inspect.signature(func).parameters.values()
+    except ValueError:  # some builtins have no signature
+        return {}
+    return {
+        each.name: sys.maxsize if each.kind is each.KEYWORD_ONLY else index
+        for index, each in enumerate(parameters)
+        if each.name in _INJECTED
+        and each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD)
+        and (
+            each.default is each.empty
+            or each.annotation is each.empty
+            or re.search(_INJECTED[each.name], str(each.annotation))
+        )
+    }
+
+
+def _describe(item: Any) -> str:
+    """The same text in every process for the same code, wherever in its file it stands."""
+    if isinstance(item, CodeType):
+        return repr((item.co_code, item.co_names, [_describe(constant) for constant in item.co_consts]))
+    return repr(sorted(map(repr, item))) if isinstance(item, frozenset) else repr(item)

@@ -1,0 +1,194 @@
+"""The future that a call returns."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError, Future
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from funcgraph_dist.calls import dispatch
+
+if TYPE_CHECKING:
+    from funcgraph_dist.calls.ledger import Call, Ledger
+
+T = TypeVar("T")
+logger = logging.getLogger("funcgraph_dist")
+
+# concurrent.futures.wait() and as_completed() read these from `_state`.
+_PENDING, _FINISHED, _CANCELLED = "RUNNING", "FINISHED", "CANCELLED_AND_NOTIFIED"
+_UNREAD: Any = object()
+
+
+class SyncAsyncFuture(Future[T]):
+    """Await it, or ask for `result()`.
+
+    It completes only when its caller's `Completions` releases it, which is what makes the order repeatable. Made on the
+    loop of an async caller, it is also an asyncio future, so `gather`, `wait` and `wait_for` take it as it is.
+    """
+
+    _state = _PENDING
+    _asyncio_future_blocking: bool | None = None
+    _cancel_message: Any = None
+    _value: Any = _UNREAD
+    _hooks: "_Waiters | None" = None
+    _callbacks: tuple[tuple[Callable[[Self], object], contextvars.Context], ...] = ()
+    error: BaseException | None = None
+    payload = b""
+
+    def __init__(self, ledger: "Ledger", call: "Call") -> None:
+        self.ledger = ledger
+        self.call = call
+        self._condition = ledger.completions.lock  # type: ignore[assignment]
+        if ledger.completions.on_own_loop():
+            self._asyncio_future_blocking = False
+
+    @property
+    def async_result(self) -> Any:
+        """Celery's view of this call. Its id works in any process."""
+        return dispatch.fleet().async_result(f"{self.ledger.prefix}.{self.call.n}")
+
+    def is_settled(self) -> bool:
+        return self._state != _PENDING
+
+    def done(self) -> bool:
+        return self._state != _PENDING or self.ledger.completions.poll(self.is_settled)
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def cancelled(self) -> bool:
+        return self._state == _CANCELLED
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._state == _PENDING and not self.ledger.completions.wait(self.is_settled, timeout, shortcut=True):
+            raise TimeoutError(f"'{self.call.name}' did not finish within {timeout} s. It is still running.")
+        if self._state == _CANCELLED:
+            raise self._make_cancelled_error()
+        return self.error
+
+    def result(self, timeout: float | None = None) -> T:
+        if (error := self.exception(timeout)) is not None:
+            raise error
+        if self._value is _UNREAD:
+            self._value = self.ledger.read_result(self)
+        value: T = self._value
+        return value
+
+    def cancel(self, msg: Any = None) -> bool:
+        """From async code, give up the call: it never starts, or is asked to stop. Elsewhere a call counts as running."""
+        if self._state != _PENDING or self._asyncio_future_blocking is None:
+            return False
+        self._state, self._cancel_message = _CANCELLED, msg
+        self.ledger.give_up(self)
+        for callback, context in self._take_callbacks():
+            self.get_loop().call_soon(callback, self, context=context)
+        return True
+
+    def keep(self, value: Any, error: BaseException | None) -> None:
+        """Have the future give these very objects, and not copies, once its outcome is recorded."""
+        self._value, self.error = value, error
+
+    def settle(self) -> None:
+        """Complete the future, under the lock. `run_callbacks` follows, outside it."""
+        if self._state == _CANCELLED:
+            return
+        self._state = _FINISHED
+        for waiter in self._hooks or ():
+            (waiter.add_result if self.error is None else waiter.add_exception)(self)
+
+    def run_callbacks(self) -> None:
+        # They run at once, so a branch that awaits this future gets to its next wait before another one completes.
+        for callback, context in self._take_callbacks():
+            try:
+                context.run(callback, self)
+            except Exception:
+                logger.exception("A callback on a call of '%s' raised.", self.call.name)
+
+    def _take_callbacks(self) -> tuple[tuple[Callable[[Self], object], contextvars.Context], ...]:
+        callbacks, self._callbacks = self._callbacks, ()
+        if callbacks:
+            self.ledger.completions.watch(-1)
+        return callbacks
+
+    def add_done_callback(self, fn: Callable[[Self], object], *, context: contextvars.Context | None = None) -> None:
+        with self._condition:
+            if self._state == _PENDING:
+                self._callbacks += ((fn, contextvars.copy_context() if context is None else context),)
+                if len(self._callbacks) == 1:
+                    self.ledger.completions.watch(1)
+                return
+        if self._asyncio_future_blocking is None:
+            fn(self)
+        else:
+            self.get_loop().call_soon_threadsafe(fn, self, context=context)
+
+    def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
+        kept = tuple(each for each in self._callbacks if each[0] != fn)
+        removed = len(self._callbacks) - len(kept)
+        if removed:
+            self._callbacks = kept
+            self.ledger.completions.miss()
+            if not kept:
+                self.ledger.completions.watch(-1)
+        return removed
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        loop = self.ledger.completions.loop
+        assert loop is not None
+        return loop
+
+    def _make_cancelled_error(self) -> BaseException:
+        if self._asyncio_future_blocking is None:
+            return CancelledError()
+        return asyncio.CancelledError(*(() if self._cancel_message is None else (self._cancel_message,)))
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if self._asyncio_future_blocking is None:
+            return (yield from asyncio.wrap_future(self).__await__())
+        if self._state == _PENDING:
+            self._asyncio_future_blocking = True
+            yield self
+        return self.result()
+
+    @property
+    def _waiters(self) -> "_Waiters":  # type: ignore[override]
+        if self._hooks is None:
+            self._hooks = _Waiters()
+            self._hooks.ledger = self.ledger
+        return self._hooks
+
+    def __hash__(self) -> int:
+        return self.call.n  # so that the sets which wait() returns are in the same order on replay
+
+    def __repr__(self) -> str:
+        return f"<SyncAsyncFuture of {self.call.name!r}, {self._state.lower()}>"
+
+
+class _Waiters(list[Any]):
+    """Sees `concurrent.futures.wait()` and `as_completed()` begin, and has them wait through the caller."""
+
+    ledger: "Ledger"
+
+    def append(self, waiter: Any) -> None:
+        super().append(waiter)
+        if not isinstance(waiter.event, _Event):
+            waiter.event = _Event(self.ledger)
+        elif waiter.event.ledger is not self.ledger:
+            self.ledger.completions.release_in_background()
+
+
+class _Event:
+    def __init__(self, ledger: "Ledger") -> None:
+        self.ledger = ledger
+        self._set = False
+
+    def set(self) -> None:
+        self._set = True
+        self.ledger.completions.wake_threads()
+
+    def clear(self) -> None:
+        self._set = False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self.ledger.completions.wait(lambda: self._set, timeout)

@@ -1,0 +1,166 @@
+"""Who may write to a run from this process, and the routing of Redis's messages to them."""
+
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from funcgraph_dist import waiting
+from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError, ThreadBusyError
+from funcgraph_dist.settings import DEFAULT_QUEUE
+from funcgraph_dist.storage.journal import Journal
+from funcgraph_dist.storage.link import Link
+
+if TYPE_CHECKING:
+    from funcgraph_dist.calls.ledger import Ledger
+    from funcgraph_dist.calls.scope import Scope
+
+logger = logging.getLogger("funcgraph_dist")
+
+_AUDIT_SECONDS, _AUDIT_SAMPLE = 2.0, 16
+
+
+def stop_error(reason: str, run_id: str) -> FuncgraphError:
+    """The error for a word by which the scripts refuse a writer."""
+    if reason == "full":
+        return StorageError(
+            "Redis is out of memory (maxmemory), so it took no new work. Nothing that finished is lost. "
+            "Raise the limit or delete threads, then invoke the thread again: with None, if its run had begun."
+        )
+    if reason == "gone":
+        return StorageError(
+            f"Redis has lost run {run_id}, or part of it: it came back empty, or keys were deleted. "
+            "Turn on appendonly so that a restart keeps the data, and run the thread again."
+        )
+    if reason == "superseded":
+        return ThreadBusyError(
+            f"Another process took over run {run_id} while this one's lease had lapsed. Use attach() to follow it."
+        )
+    return RunCancelledError(f"Run {run_id}, or this call of it, was cancelled, replaced by new input, or deleted.")
+
+
+class Holder:
+    """The holder of a fence: a coordinator, or one attempt of a call. Its scopes stop when it is stopped."""
+
+    name = ""  # of the call that it is an attempt of
+    depth = 0
+    has_seat = False
+    is_leaf = False  # whether its pool cannot give up a slot, so that it may not have children
+    may_sleep = False
+    sleeps = 0
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.board = journal.link.part(Board)
+        self.scopes: set[Scope] = set()
+        self.error: BaseException | None = None
+        self.board.holders[journal.fence] = self
+
+    def stop(self, error: BaseException, *, withdraw: bool = False) -> None:
+        self.error = self.error or error
+        for scope in list(self.scopes):
+            scope.abort(error, withdraw=withdraw)
+
+    def close(self) -> None:
+        self.board.holders.pop(self.journal.fence, None)
+
+    def would_block_loop(self) -> bool:
+        return False
+
+    def vacate(self) -> None:
+        """Give up the slot and the permits, to wait for a child."""
+
+    def reseat(self) -> Future[None] | None:
+        """Take them back. If that has to wait, the future says when it is done."""
+        return None
+
+    @contextlib.contextmanager
+    def vacated(self) -> Iterator[None]:
+        self.vacate()
+        try:
+            yield
+        finally:
+            if seated := self.reseat():
+                waiting.wait(seated)
+
+
+class Board:
+    """Routes messages. Since Redis can lose any of them, it also audits whatever has been waiting for a while."""
+
+    def __init__(self, link: Link) -> None:
+        self.holders: dict[str, Holder] = {}
+        self.ledgers: dict[bytes, Ledger] = {}
+        self._link = link
+        self._next_audit = 0.0
+        self._suspects: dict[Ledger, list[int]] = {}
+        self._unserved: set[tuple[bytes, bytes]] = set()
+        self._sample = random.Random().sample
+        link.handlers |= {b"outcome": self._on_outcome, b"stop": self._on_stop, b"audited": self._on_audited}
+        link.on_tick.append(self._audit)
+        link.on_forgotten.append(self._audit_everything)
+        link.on_close.append(self._on_close)
+
+    def _on_outcome(self, call_id: bytes, facts: bytes, payload: bytes) -> None:
+        prefix, _, n = call_id.rpartition(b".")
+        if ledger := self.ledgers.get(prefix):
+            status, order = facts.split()
+            ledger.arrive(int(n), status.decode(), int(order), payload)
+
+    def _on_stop(self, fence: bytes, reason: bytes, _: bytes) -> None:
+        if holder := self.holders.get(fence.decode()):
+            holder.stop(stop_error(reason.decode(), holder.journal.run_id), withdraw=reason == b"withdrawn")
+
+    def _on_close(self) -> None:
+        for holder in list(self.holders.values()):
+            holder.stop(StorageError("The connection to Redis was closed by configure() or by exit."))
+
+    def _audit(self) -> None:
+        if time.monotonic() < self._next_audit:
+            return
+        self._next_audit = time.monotonic() + min(_AUDIT_SECONDS, self._link.settings.lease_seconds)
+        earlier, self._suspects = self._suspects, {}
+        for ledger in list(self.ledgers.values()):
+            self._audit_calls(ledger, [n for n in earlier.get(ledger, ()) if n in ledger.open or n in ledger.sleeps])
+            calls = [*ledger.open, *ledger.sleeps]
+            self._suspects[ledger] = (
+                calls if len(calls) <= _AUDIT_SAMPLE else [calls[0], *self._sample(calls, _AUDIT_SAMPLE)]
+            )
+        runs = {prefix.partition(b"-")[0] for prefix in list(self.ledgers)}
+        self._unserved = {pair for pair in list(self._unserved) if pair[0] in runs}
+
+    def _audit_calls(self, ledger: "Ledger", calls: list[int]) -> None:
+        if calls:
+            ledger.scope.journal.write("check")
+        for n in calls:
+            self._link.send(("audit", f"{ledger.prefix}.{n}"))
+
+    def _audit_everything(self) -> None:
+        for holder in list(self.holders.values()):
+            holder.journal.write("check")
+        for ledger in list(self.ledgers.values()):
+            self._audit_calls(ledger, [*ledger.open, *ledger.sleeps])
+
+    def _on_audited(self, call_id: bytes, finding: bytes, queue: bytes) -> None:
+        run_id = call_id.partition(b"-")[0]
+        ledger = self.ledgers.get(call_id.rpartition(b".")[0])
+        if finding == b"unserved":
+            # One warning for each queue, for as long as any run here is waiting on it.
+            if all(queue != warned for _, warned in list(self._unserved)):
+                warn_unserved(queue.decode())
+            self._unserved.add((run_id, queue))
+        elif ledger and finding == b"missing":
+            ledger.scope.holder.stop(stop_error("gone", run_id.decode()))
+        elif ledger and self._suspects.pop(ledger, None):
+            logger.warning("Queued calls of run %s had gone from Redis. Sending them again.", run_id.decode())
+            self._audit_calls(ledger, list(ledger.open))
+
+
+def warn_unserved(queue: str) -> None:
+    logger.warning(
+        "No worker serves the queue %r, so calls are waiting. Start one with: celery -A workers worker%s --include MODULE",
+        queue,
+        "" if queue == DEFAULT_QUEUE else f" -Q {queue}",
+    )

@@ -1,0 +1,222 @@
+"""The attempts that Redis has granted to this process, and the seats that they hold."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+from funcgraph_dist import codec
+from funcgraph_dist.calls.executors import ASYNC_SLOTS, SYNC_SLOTS, Loop, Threads, run_on
+from funcgraph_dist.calls.frame import Frame, Frames
+from funcgraph_dist.calls.holder import Holder, stop_error
+from funcgraph_dist.calls.registry import Runnable
+from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.storage.journal import Journal
+from funcgraph_dist.storage.link import Link
+from funcgraph_dist.storage.records import Spec
+
+LOCAL_KINDS = {False: "local", True: "local-async"}
+# Past this many waiting attempts, a process takes only calls that are deeper than all of them.
+_MOST_WAITING = {"sync": 256, "local": 256, "async": 10_000, "local-async": 10_000}
+_NO_DEPTH = 10**9
+
+
+@functools.lru_cache(1024)
+def _read_lane(text: bytes) -> dict[str, Any]:
+    lane: dict[str, Any] = json.loads(text.removeprefix(b"!"))
+    return lane | {"gated": text.startswith(b"!") or "gates" in lane}
+
+
+class HandedBack(BaseException):
+    """Unwinds a started run's body on a worker that is shutting down. Its calls are left running."""
+
+
+class Job(Holder):
+    has_seat = True
+    threads: Threads | None = None
+    loop: asyncio.AbstractEventLoop | None = None
+    finished = False
+    verdict = ""  # how it finished
+    _frame: Frame | None = None
+    _waiters = 0
+    _seated: Future[None] | None = None
+
+    def __init__(self, jobs: "Jobs", message: tuple[bytes, ...], worker_id: str) -> None:
+        self.message = message
+        fence, facts, thread, lane, self._spec = message
+        self.fence = fence.decode()
+        self.call_id, _, attempt = self.fence.partition("#")
+        run_id, _, self.name = self.call_id.partition("-")
+        failures, retrying, self.leg, first = facts.decode().split()
+        self.attempt, self.failures, self.retrying = int(attempt), int(failures), retrying == "1"
+        self.first_time = int(first) / 1000
+        self.lane = _read_lane(lane)
+        self.depth = self.lane["depth"]
+        self._jobs = jobs
+        self._worker_id = worker_id
+        super().__init__(Journal(jobs.link, run_id, thread.decode(), self.fence))
+
+    def read_spec(self) -> Spec:
+        self.spec = Spec.unpack(self._spec)
+        return self.spec
+
+    def frame(self) -> Frame:
+        if self._frame is None:
+            journal = self.journal
+            self._frame = journal.link.part(Frames).get(journal.run_id, journal.thread, self.leg, self.spec.frame)
+        return self._frame
+
+    def finish(self, how: str, payload: bytes = b"", delay: float = 0) -> None:
+        """Report, once. The outbox holds the outcome for as long as Redis is away."""
+        with self._jobs.lock:
+            if self.finished:
+                return
+            self.finished, self.verdict = True, how
+            if self._waiters:  # a branch is still waiting; its thread's slot is about to be freed
+                self._count_waiting(-1, "vacate")
+                if self.threads:
+                    self.threads.enter(wait=False)
+        self.journal.write("finish", self._worker_id, how, payload, round(delay * 1000))
+        self.close()
+
+    def fail(self, error: BaseException) -> None:
+        self.finish("failed", self.journal.stow(codec.dumps_error(error)))
+
+    def close(self) -> None:
+        super().close()
+        self._jobs.live.pop(self.fence, None)  # only after its report is queued; see `Jobs._reconcile`
+        self.on_seated()
+
+    def stop(self, error: BaseException, *, withdraw: bool = False) -> None:
+        super().stop(error, withdraw=withdraw)
+        self.on_seated()
+
+    def would_block_loop(self) -> bool:
+        return self.loop is not None and asyncio._get_running_loop() is self.loop
+
+    def vacate(self) -> None:
+        with self._jobs.lock:
+            self._waiters += 1
+            if self._waiters > 1 or self.finished:
+                return
+            self._count_waiting(1, "vacate")
+            if self.threads:
+                self.threads.leave()
+
+    def reseat(self) -> Future[None] | None:
+        with self._jobs.lock:
+            self._waiters -= 1
+            if self._waiters or self.finished:
+                return None
+            seated = self._seated = Future() if self.lane["gated"] and not self.error else None
+            self._count_waiting(-1, "reseat")
+        if not self.threads:
+            return seated
+        if seated:  # the permit first: whoever holds it may need the slot to finish
+            seated.result()
+        self.threads.enter()
+        return None
+
+    def on_seated(self) -> None:
+        if self._seated:
+            with contextlib.suppress(InvalidStateError):
+                self._seated.set_result(None)
+
+    def _count_waiting(self, change: int, verb: str) -> None:
+        self._jobs.waiting[self.lane["kind"]][self.depth] += change
+        self.journal.write(verb, self._jobs.floors())
+
+
+class Jobs:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.lock = threading.RLock()
+        self.live: dict[str, Job] = {}
+        self.waiting: dict[str, Counter[int]] = defaultdict(Counter)  # by kind of slot, then by depth
+        self.deliver: Callable[[Job], None] | None = None  # set by a worker
+        self.draining = False
+        self._local_threads: Threads | None = None
+        link.handlers |= {b"job": self._on_job, b"seated": self._on_seated}
+        link.on_tick.append(self._reconcile)
+        link.on_forgotten.append(self._on_forgotten)
+
+    def floors(self) -> str:
+        """The least depth of call to take, for each kind of slot.
+
+        The deepest waiting attempt's children are always taken, so the work goes on, on a bounded number of threads.
+        A worker that is shutting down takes nothing but what its waiting attempts may need.
+        """
+        depths = {kind: +counts for kind, counts in self.waiting.items()}
+        floors = {kind: max(counts) + 1 for kind, counts in depths.items() if counts.total() >= _MOST_WAITING[kind]}
+        if self.draining:
+            least = min((min(counts) + 1 for counts in depths.values() if counts), default=_NO_DEPTH)
+            floors |= {kind: max(least, floors.get(kind, 0)) for kind in ("sync", "async")}
+        return json.dumps(floors) if floors else ""
+
+    def serve_locally(self) -> str:
+        """The queue of the calls that run in this process, by object. They are admitted like any others."""
+        with self.lock:
+            if self._local_threads is None:
+                self._local_threads = Threads(SYNC_SLOTS)
+                self._offer_local_slots()
+        return f"@{self.link.id}"
+
+    def _offer_local_slots(self) -> None:
+        slots = {"local": SYNC_SLOTS, "local-async": ASYNC_SLOTS}
+        self.link.send(("serve", json.dumps({"name": "local", "slots": slots, "queues": [f"@{self.link.id}"]})))
+
+    def _on_job(self, *message: bytes) -> None:
+        job = Job(self, message, self.link.id)
+        self.live[job.fence] = job
+        try:
+            job.read_spec()
+        except SerializationError as error:
+            return job.fail(error)
+        if job.lane["kind"] in LOCAL_KINDS.values():
+            self._run_locally(job)
+        elif self.deliver:
+            self.deliver(job)
+
+    def _run_locally(self, job: Job) -> None:
+        prefix, _, n = job.call_id.rpartition(".")
+        ledger = job.board.ledgers.get(prefix.encode())
+        future = ledger.open.get(int(n)) if ledger else None
+        if ledger is None or future is None or (task := future.call.task) is None:
+            return job.finish("cancelled")  # its caller is gone, and makes the call again if it comes back
+        job._frame = ledger.scope.frame
+        if task.function.is_async:
+            # On the caller's own loop if it has one, since the clients that a closure holds are bound to it.
+            job.loop = ledger.scope.loop or self.link.part(Loop).loop
+            run_on(job.loop, lambda: _attempt_quietly(task, job))
+        else:
+            job.threads = self._local_threads
+            assert job.threads
+            job.threads.submit(lambda: _attempt_quietly(task, job))
+
+    def _on_seated(self, fence: bytes, *_: bytes) -> None:
+        if job := self.live.get(fence.decode()):
+            job.on_seated()
+
+    def _reconcile(self) -> None:
+        # The cursor is read first. A job at or before it is then in `live`, or its report is ahead of this in the outbox.
+        cursor = self.link.cursor
+        for job in list(self.live.values()):
+            if job.loop and job.loop.is_closed():
+                job.finish("cancelled")
+        self.link.send(("reconcile", cursor, " ".join(list(self.live))))
+
+    def _on_forgotten(self) -> None:
+        for job in list(self.live.values()):
+            job.stop(stop_error("superseded", job.journal.run_id))
+        if self._local_threads:
+            self._offer_local_slots()
+
+
+def _attempt_quietly(task: Runnable, job: Job) -> None:
+    with contextlib.suppress(BaseException):  # it has been reported to the caller
+        task.attempt(job)

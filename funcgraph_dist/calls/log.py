@@ -1,0 +1,32 @@
+"""Writing the events that streams are made from, other than those of calls, which the scripts log themselves."""
+
+import itertools
+from typing import Any
+
+import msgpack
+
+from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.storage.journal import Journal
+from funcgraph_dist.storage.value import Value
+
+STORED, STASHED = 1, 2  # msgpack extension codes for a `Value` inside an event
+
+
+class Log:
+    def __init__(self, *, stash: bool = False) -> None:
+        # With the reader in this same process, even a value that cannot be encoded can reach it.
+        self.stash: dict[bytes, Any] | None = {} if stash else None
+        self._tickets = itertools.count()
+
+    def emit(self, journal: Journal, mode: str, ns: tuple[str, ...], data: Any, step: int = 0) -> None:
+        def embed(value: Value) -> Any:
+            try:
+                return msgpack.ExtType(STORED, value.store(journal))
+            except SerializationError:
+                if self.stash is None:
+                    raise
+            ticket = f"<{type(value.get()).__name__} {next(self._tickets)}, which cannot be encoded>".encode()
+            self.stash[ticket] = value.get()
+            return msgpack.ExtType(STASHED, ticket)
+
+        journal.write("emit", mode, step, msgpack.packb([ns, data], default=embed))

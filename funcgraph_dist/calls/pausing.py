@@ -1,0 +1,44 @@
+"""The signal that unwinds a caller which has to wait for an answer, and reading it out of exception chains."""
+
+import sys
+from collections.abc import Iterable, Iterator
+
+from funcgraph_dist.storage.records import Question
+
+
+class Paused(BaseException):
+    """Not an `Exception`, so that `except Exception` around `interrupt()` cannot swallow the pause.
+
+    Without questions it means that a started run is giving up its worker for a long sleep.
+    """
+
+    def __init__(self, questions: Iterable[Question] = ()) -> None:
+        super().__init__("The run is pausing. Let this propagate.")
+        self.questions = list(questions)
+
+
+def without_pauses(error: BaseException | None) -> BaseException | None:
+    """What is left of the error once pauses are taken out; a TaskGroup wraps them."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(Paused)[1]
+    return None if isinstance(error, Paused) else error
+
+
+def refuse_while_unwinding() -> None:
+    """A `finally` block that a pause passes through runs again, for real, after the resume. Its calls belong there."""
+    if (error := sys.exception()) is not None and without_pauses(error) is None:
+        raise error
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    stack: list[BaseException | None] = [error]
+    while stack:
+        if (link := stack.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            stack += [
+                link.__cause__,
+                link.__context__,
+                *(link.exceptions if isinstance(link, BaseExceptionGroup) else ()),
+            ]

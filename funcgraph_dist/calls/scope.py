@@ -1,0 +1,268 @@
+"""One execution of a user's function: an attempt of a task, or of an entrypoint's body. Both take this same path."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from funcgraph_dist import codec, waiting
+from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist.calls.frame import Frame
+from funcgraph_dist.calls.function import Function
+from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.ledger import Ledger
+from funcgraph_dist.calls.pausing import Paused, without_pauses
+from funcgraph_dist.errors import NodeTimeoutError, SerializationError
+from funcgraph_dist.storage.records import Record
+from funcgraph_dist.storage.value import Value
+from funcgraph_dist.types import CONF, CONFIG_KEY_CALL, CONFIG_KEY_RUNTIME, Config, ExecutionInfo, Runtime
+
+_RUNTIME_FIELDS = {"writer": "stream_writer", "store": "store", "previous": "previous"}
+_MOST_BACKLOG = 20_000
+
+
+class Scope:
+    """Most tasks need neither their frame, nor a config, nor a ledger, so each is made at its first use."""
+
+    loop: asyncio.AbstractEventLoop | None = None
+    error: BaseException | None = None  # once set, the function can make no call and wait for none
+    retrying = False  # whether the attempt before this one raised
+    may_write: Callable[[], bool] = staticmethod(lambda: True)  # asked for each custom chunk
+    is_task = False
+    attempt = 1
+    first_time: float | None = None
+    _ledger: Ledger | None = None
+    _past: tuple[list[Record], int] = ([], 0)
+    _main: asyncio.Task[Any] | None = None
+    _noticed = False
+    _progressed = 0.0
+
+    def __init__(
+        self,
+        holder: Holder,
+        id: str,
+        task_id: str,
+        function: Function,
+        get_frame: Callable[[], Frame],
+        inputs: list[Any],
+    ) -> None:
+        self.holder = holder
+        self.journal = holder.journal
+        self.id = id
+        self.task_id = task_id
+        self.function = function
+        self.name = function.name
+        self._get_frame = get_frame
+        self._inputs = inputs  # payloads, or `Value`s
+
+    @property
+    def frame(self) -> Frame:
+        return self._get_frame()
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The namespace of what this function starts."""
+        return (*self.frame.ns, f"{self.frame.node}:{self.frame.id}", *([f"{self.name}:{self.task_id}"] * self.is_task))
+
+    @property
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            ledger = Ledger(self, *self._past)
+            self._ledger = self.__dict__.setdefault("_ledger", ledger)  # two threads may make their first call at once
+            self._ledger.register()
+            self._past = ([], 0)
+        return self._ledger
+
+    @functools.cached_property
+    def runtime(self) -> Runtime[Any]:
+        frame = self.frame
+        info = ExecutionInfo(
+            frame.checkpoint_id,
+            "|".join(self.path),
+            self.task_id,
+            frame.thread_id,
+            self.journal.run_id,
+            self.attempt,
+            self.first_time,
+        )
+        return Runtime(
+            context=frame.context,
+            store=frame.store,
+            stream_writer=self.write,
+            heartbeat=self.heartbeat,
+            cancelled=self.cancelled,
+            previous=frame.previous and frame.previous.get(),
+            execution_info=info,
+        )
+
+    @functools.cached_property
+    def config(self) -> Config:
+        frame, namespace = self.frame, "|".join(self.path)
+        config = frame.config.copy()
+        config["metadata"] = {**config.get("metadata", {}), "langgraph_step": frame.step, "langgraph_node": self.name}
+        config[CONF] = config[CONF].copy()
+        config[CONF].update({"checkpoint_ns": namespace, CONFIG_KEY_CALL: self.call, CONFIG_KEY_RUNTIME: self.runtime})
+        return config
+
+    @property
+    def runner(self) -> Callable[..., Any]:
+        """`config[CONF][CONFIG_KEY_CALL]`, without building a config that nobody has asked for."""
+        return self.config[CONF][CONFIG_KEY_CALL] if "config" in self.__dict__ else self.call  # type: ignore[no-any-return]
+
+    def call(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.ledger.call(task, args, kwargs)
+
+    def given(self) -> list[bytes]:
+        """The payloads of all that the function was handed from outside."""
+        frame = self.frame
+        payloads = [*frame.encoded_secrets()]
+        for item in [*self._inputs, frame.previous]:
+            with contextlib.suppress(SerializationError):
+                payloads.append(item if isinstance(item, bytes) else codec.dumps(item and item.copy()))
+        return payloads
+
+    def write(self, chunk: Any, mode: str = "custom") -> None:
+        self.progress()
+        frame = self.frame
+        if frame.log and (mode != "custom" or self.may_write()):
+            frame.log.emit(self.journal, mode, frame.ns, Value(chunk, f"a chunk written by '{self.name}'"))
+            if self.journal.link.outbox.backlog() > _MOST_BACKLOG:
+                self.journal.link.request()
+
+    def heartbeat(self) -> None:
+        self._progressed = time.monotonic()
+
+    def progress(self) -> None:
+        if (timeout := self.function.timeout) and timeout.refresh_on == "auto":
+            self.heartbeat()
+
+    def cancelled(self) -> bool:
+        """A function that hears yes may return early, so whatever it returns after that is not recorded."""
+        self._noticed |= self.error is not None
+        return self.error is not None
+
+    def check(self, *, notice: bool = True) -> None:
+        if self.error is not None:
+            self._noticed |= notice
+            raise self.error
+
+    def abort(self, error: BaseException, *, withdraw: bool, noticed: bool = False) -> None:
+        """Stop the function from any thread: an async one is cancelled, and a sync one at its next call or wait."""
+        if self.error is not None:
+            return
+        self.error, self._noticed = error, noticed
+        if ledger := self._ledger:
+            with ledger.completions.lock:
+                if withdraw:
+                    ledger.withdraw(running_too=True)
+            ledger.completions.wake()
+        if self.loop:
+            waiting.call_on(self.loop, self._cancel_main)
+
+    def _cancel_main(self) -> None:
+        if self._main and self._main.cancel():
+            self._noticed = True
+
+    def give_up_queued(self) -> None:
+        """The function has failed for good. Its calls that are running go on to record what they have cost."""
+        if self._ledger:
+            self._ledger.withdraw(running_too=False)
+
+    def run(self, args: list[Any], kwargs: dict[str, Any], *, replay: bool) -> Any:
+        """Run the function to its end. Raises `Paused` if it, or a call below it, has an unanswered question."""
+        if self.function.is_async != waiting.on_loop():
+            return self._run_elsewhere(lambda: self.run(args, kwargs, replay=replay))
+        self.loop = asyncio.get_running_loop() if self.function.is_async else None
+        self.holder.scopes.add(self)
+        try:
+            if self.holder.error:
+                raise self.holder.error
+            if replay:
+                self._past = self.journal.scope(self.id)
+                if self._past[1]:
+                    self.ledger  # noqa: B018 (reads Redis, which must not happen later, inside async user code)
+            return self._conclude(*self._invoke(args, kwargs))
+        finally:
+            self.holder.scopes.discard(self)
+            self.error = self.error or RuntimeError(f"'{self.name}' has ended, so this branch of it cannot go on.")
+            if self._ledger:
+                self._ledger.close(self.error)
+
+    def _run_elsewhere(self, run: Callable[[], Any]) -> Any:
+        """A sync function must stay off the caller's loop, and an async one needs a loop."""
+        body = (lambda: asyncio.run(waiting.bridged(run))) if self.function.is_async else run
+        future = waiting.in_thread(body, f"funcgraph-{self.name}")
+        try:
+            waiting.wait(future)
+        except BaseException as error:  # Ctrl-C, or the caller was cancelled
+            self.abort(error, withdraw=True, noticed=True)
+            raise
+        return future.result()
+
+    def _invoke(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, BaseException | None]:
+        for name, index in self.function.injected.items():
+            if name not in kwargs and len(args) <= index:
+                kwargs[name] = (
+                    getattr(self.runtime, _RUNTIME_FIELDS[name]) if name in _RUNTIME_FIELDS else getattr(self, name)
+                )
+        context = contextvars.copy_context()
+        context.run(CURRENT.set, self)
+        try:
+            if self.loop is None:
+                return context.run(self.function.func, *args, **kwargs), None
+            self._main = self.loop.create_task(self._await_function(args, kwargs), context=context)
+            outcome: tuple[Any, BaseException | None] = waiting.await_(self._main)
+            return outcome
+        except BaseException as error:
+            return None, error
+
+    async def _await_function(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, BaseException | None]:
+        watchdog = self.function.timeout and asyncio.create_task(self._enforce_timeout())
+        try:
+            self.check()
+            return await self.function.func(*args, **kwargs), None
+        except BaseException as error:  # SystemExit would otherwise stop the loop, which other tasks share
+            return None, error
+        finally:
+            if watchdog:
+                watchdog.cancel()
+
+    async def _enforce_timeout(self) -> None:
+        policy: Any = self.function.timeout
+        began = self._progressed = time.monotonic()
+        while True:
+            limits = (("run", began, policy.run_timeout), ("idle", self._progressed, policy.idle_timeout))
+            left, kind = min((since + limit - time.monotonic(), kind) for kind, since, limit in limits if limit)
+            if left <= 0:
+                break
+            await asyncio.sleep(left)
+        options: Any = {"kind": kind, "run_timeout": policy.run_timeout, "idle_timeout": policy.idle_timeout}
+        self.abort(NodeTimeoutError(self.name, time.monotonic() - began, **options), withdraw=True)
+
+    def _conclude(self, value: Any, raised: BaseException | None) -> Any:
+        ledger = self._ledger
+        if isinstance(raised, Paused) and raised.questions:
+            (ledger := self.ledger).pause(raised)
+        error = without_pauses(self.error if self._noticed else raised)
+        if error is None and ledger:
+            try:
+                ledger.finish()
+                if ledger.open:
+                    self.check()
+            except BaseException as stopped:
+                error = stopped
+            error = without_pauses(self.error if self._noticed else error)
+        if error is not None:
+            if not isinstance(error, Exception):
+                self.abort(error, withdraw=True)
+            if ledger and (error is not self.error or isinstance(error, NodeTimeoutError)):
+                ledger.fail(error)
+            raise error
+        if ledger and ledger.questions.pending:
+            raise Paused(ledger.questions.pending.values())
+        if raised is not None or isinstance(self.error, Paused):
+            raise Paused
+        return value

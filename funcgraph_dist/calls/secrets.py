@@ -1,0 +1,113 @@
+"""Config and context on their way to workers. An entry that cannot make the trip fails only where it is read."""
+
+import copy
+import dataclasses
+from typing import Any, NoReturn, Self
+
+from funcgraph_dist import codec
+from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.storage.records import pack, unpack
+from funcgraph_dist.types import CONF, Config
+
+
+class Unavailable:
+    """Stands in for such an entry, and fails at any use."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def fail(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SerializationError(f"{self._reason} Create it inside the task, or use @task(local=True).")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.fail()
+
+    __call__ = __getitem__ = __iter__ = __bool__ = __str__ = __eq__ = __enter__ = __aenter__ = fail
+    __hash__ = object.__hash__
+
+
+class _Guarded(dict[Any, Any]):
+    def __getitem__(self, key: Any) -> Any:
+        value = super().__getitem__(key)
+        return value.fail() if isinstance(value, Unavailable) else value
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def copy(self) -> Self:
+        return type(self)(self)
+
+
+def _fields(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, dict):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return vars(value) if hasattr(type(value), "model_fields") else None
+
+
+def _flatten(value: Any, where: str, *, split: int = 0, depth: int = 0) -> list[Any]:
+    """["whole", bytes], ["missing", why], or ["parts", bytes of a hollow copy, [[bytes of a key, flattened], ...]]."""
+    if isinstance(value, Unavailable):
+        return ["missing", value._reason]
+    fields = _fields(value) if depth < 3 else None
+    if split <= 0 or fields is None:
+        try:
+            return ["whole", codec.dumps(value)]
+        except SerializationError as error:
+            if fields is None:
+                return ["missing", f"{where} cannot be sent to a worker: {error}"]
+    try:
+        hollow = {} if isinstance(value, dict) else _fill(copy.copy(value), dict.fromkeys(fields))
+        parts = [
+            [codec.dumps(key), _flatten(item, f"{where}[{key!r}]", split=split - 1, depth=depth + 1)]
+            for key, item in fields.items()
+        ]
+        return ["parts", codec.dumps(hollow), parts]
+    except SerializationError as error:
+        return ["missing", f"{where} cannot be sent to a worker: {error}"]
+
+
+def _fill(target: Any, fields: dict[Any, Any]) -> Any:
+    for name, value in fields.items():
+        object.__setattr__(target, name, value)
+    return target
+
+
+def _rebuild(flat: list[Any]) -> Any:
+    if flat[0] == "missing":
+        return Unavailable(flat[1])
+    try:
+        value = codec.loads(flat[1])
+    except SerializationError as error:
+        return Unavailable(f"Part of the config or context cannot be read on this worker: {error}")
+    if flat[0] == "whole":
+        return value
+    fields = {codec.loads(key): _rebuild(part) for key, part in flat[2]}
+    if not isinstance(value, dict):
+        return _fill(value, fields)
+    return _Guarded(fields) if any(isinstance(each, Unavailable) for each in fields.values()) else fields
+
+
+def _payloads(flat: list[Any]) -> list[bytes]:
+    if flat[0] == "parts":
+        return [payload for _, part in flat[2] for payload in _payloads(part)]
+    return [flat[1]] if flat[0] == "whole" else []
+
+
+def seal(config: Config, context: Any) -> bytes:
+    # Callbacks belong to the process that made them, and the engine's own entries are made anew for each task.
+    public = {key: value for key, value in config.items() if key != "callbacks"}
+    public[CONF] = {key: value for key, value in config[CONF].items() if not str(key).startswith("__pregel_")}
+    return pack([_flatten(public, "config", split=2), _flatten(context, "context")])
+
+
+def unseal(data: bytes) -> tuple[Config, Any]:
+    config, context = unpack(data)
+    return _rebuild(config), _rebuild(context)
+
+
+def payloads(data: bytes) -> list[bytes]:
+    return [payload for flat in unpack(data) for payload in _payloads(flat)]

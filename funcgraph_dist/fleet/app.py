@@ -1,0 +1,56 @@
+"""The Celery app, and what `celery -A workers worker` does beyond the stock."""
+
+from typing import Any
+
+import click
+from celery import Celery, signals
+from celery.concurrency import get_implementation
+from celery.concurrency.prefork import TaskPool as Prefork
+
+from funcgraph_dist import settings
+from funcgraph_dist.calls.executors import SYNC_SLOTS
+from funcgraph_dist.errors import StorageError
+from funcgraph_dist.fleet.pool import Pool
+from funcgraph_dist.fleet.worker import WorkerStep
+from funcgraph_dist.storage import link as links
+
+
+def new_app(transport: str) -> Any:
+    made = Celery("funcgraph_dist", backend="funcgraph_dist.fleet.backend:JournalBackend", set_as_current=False)
+    made.conf.update(
+        broker_url="redis://funcgraph",  # only a label: connections are made from our settings
+        broker_transport=transport,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
+        result_backend_thread_safe=True,
+        result_backend_always_retry=True,
+        task_default_queue=settings.DEFAULT_QUEUE,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+    )
+    made.steps["worker"].add(WorkerStep)
+    return made
+
+
+app = new_app("funcgraph_dist.fleet.transport:Transport")
+app.conf.imports = settings.imports()
+
+
+@signals.worker_init.connect
+def _prepare_worker(sender: Any, **_: Any) -> None:
+    """Runs once the user's modules, which may call `configure()`, are loaded."""
+    if sender.app is not app:
+        return
+    try:
+        if settings.current().embedded:
+            raise StorageError("A worker needs a real Redis. Set FUNCGRAPH_REDIS_URL, as in redis://localhost:6379/0.")
+        links.current()
+    except (StorageError, ValueError) as error:
+        raise SystemExit(str(error)) from None  # Celery would only log any other exception, and go on
+    # A pool named in the settings would win even over `-P prefork`, so the default is put in here.
+    command = click.get_current_context(silent=True)
+    chosen = command and command.get_parameter_source("pool") is not click.core.ParameterSource.DEFAULT
+    if not chosen and get_implementation(sender.pool_cls) is Prefork:
+        sender.pool_cls = Pool
+        if not (command and command.params.get("concurrency")) and not app.conf.worker_concurrency:
+            sender.concurrency = SYNC_SLOTS

@@ -1,0 +1,34 @@
+"""The Celery worker of embedded mode. It runs on daemon threads and opens no socket, so no other user can reach it."""
+
+import threading
+
+from celery.worker import WorkController
+
+from funcgraph_dist.calls.executors import SYNC_SLOTS
+from funcgraph_dist.errors import FuncgraphError
+from funcgraph_dist.fleet.app import new_app
+from funcgraph_dist.fleet.pool import Pool
+from funcgraph_dist.storage.link import Link
+
+
+class EmbeddedWorker:
+    def __init__(self, link: Link) -> None:
+        self._app = new_app("memory")
+        self._app.conf.worker_enable_remote_control = False
+        self._worker = WorkController(
+            app=self._app,
+            hostname="embedded@localhost",
+            pool_cls=Pool,
+            concurrency=SYNC_SLOTS,
+            without_heartbeat=True,
+            without_mingle=True,
+            without_gossip=True,
+        )
+        threading.Thread(target=self._worker.start, name="funcgraph-worker", daemon=True).start()
+        if not self._worker.funcgraph.ready.wait(30):
+            raise FuncgraphError("The embedded worker did not start. The log of the logger 'celery' says why.")
+
+    def serve(self, queue: str) -> None:
+        if queue not in self._app.amqp.queues:
+            self._app.amqp.queues.add(queue)
+            self._worker.funcgraph.offer()

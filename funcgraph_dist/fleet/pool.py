@@ -1,0 +1,62 @@
+"""The default pool: threads for sync tasks, and one event loop for async ones."""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from celery.concurrency.base import BasePool, apply_target
+
+from funcgraph_dist.calls.executors import Loop, Threads, run_on
+from funcgraph_dist.calls.jobs import Jobs
+from funcgraph_dist.storage import link as links
+
+
+class Pool(BasePool):  # type: ignore[misc]
+    signal_safe = False
+    task_join_will_block = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._link = links.current()
+        self._jobs = self._link.part(Jobs)
+        self._threads = Threads(self.limit)
+        self._unfinished: set[object] = set()
+        self._pid = os.getpid()
+
+    def on_apply(
+        self,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        callback: Callable[..., Any],
+        accept_callback: Callable[..., Any],
+        **_: Any,
+    ) -> None:
+        # On the loop the tracer runs in a greenlet, which is suspended while the task's coroutine runs.
+        trace = functools.partial(apply_target, target, args, {"app": self.app}, callback, accept_callback, self._pid)
+        job = self._jobs.live.get(args[2].get("fence"))
+        self._unfinished.add(trace)
+
+        def run() -> None:
+            try:
+                trace()
+            finally:
+                self._unfinished.discard(trace)
+
+        if job and job.lane["kind"] == "async":
+            job.loop = self._link.part(Loop).loop
+            run_on(job.loop, run)
+        else:
+            if job:
+                job.threads = self._threads
+            self._threads.submit(run)
+
+    def on_stop(self) -> None:
+        while self._unfinished:
+            time.sleep(0.02)
+
+    def _get_info(self) -> dict[str, Any]:
+        return {**super()._get_info(), "threads": threading.active_count()}

@@ -1,0 +1,72 @@
+"""Each task as a Celery task of its own name, so that a job passes through Celery's `Request` and tracer."""
+
+from typing import Any
+
+from celery import Task
+from celery.exceptions import Ignore, Retry
+
+from funcgraph_dist.calls import registry
+from funcgraph_dist.calls.jobs import HandedBack, Job, Jobs
+from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.errors import FuncgraphError
+from funcgraph_dist.storage import link as links
+from funcgraph_dist.storage.records import fault_error
+
+
+class Message:
+    """As much of a kombu message as Celery reads. The arguments stay encoded until the task decodes them."""
+
+    content_type = content_encoding = None
+    properties: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, job: Job, *, whole: bool) -> None:
+        run_id = job.journal.run_id
+        self.headers = {
+            "task": job.spec.task,
+            "id": job.call_id,
+            "root_id": run_id,
+            "retries": job.failures,
+            "fence": job.fence,
+        }
+        self.delivery_info = {"exchange": "", "routing_key": job.lane["queue"]}
+        self.body = self.payload = ([job.fence, job.journal.link.id, *job.message] if whole else [job.fence], {}, {})
+
+
+def celery_task(identity: str) -> Any:
+    """It ignores its result because the job has already recorded that, in the journal which is the app's backend."""
+    options = {
+        "name": identity,
+        "ignore_result": True,
+        "acks_late": True,
+        "reject_on_worker_lost": True,
+        "typing": False,
+    }
+    return type(identity, (Task,), options | {"run": staticmethod(_run), "__module__": __name__})()
+
+
+def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
+    link = links.current()
+    jobs = link.part(Jobs)
+    job = jobs.live.get(fence)
+    if job is None and not message:
+        raise Ignore
+    if job is None:  # in a child of the prefork pool
+        job = Job(jobs, message, worker_id)
+        job.read_spec()
+    job.is_leaf = bool(message)
+    try:
+        if runnable := registry.find(job.spec.kind, job.spec.task):
+            return runnable.attempt(job)
+        raise fault_error("unknown", job.spec.task)
+    except (Paused, HandedBack):
+        raise Ignore from None
+    except Exception as error:
+        if job.verdict == "retry":
+            raise Retry(exc=error) from error
+        job.fail(error)
+        raise
+    except BaseException as error:  # Celery would take SystemExit as its own cue to stop
+        raise FuncgraphError(f"'{job.spec.task}' raised {error!r}.") from error
+    finally:
+        if message:
+            link.request()  # a child may be ended as soon as it returns

@@ -1,0 +1,63 @@
+"""kombu's Redis transport, on our connections and inside our namespace.
+
+It carries control messages, events and ordinary Celery tasks. Jobs of ours do not wait in its lists: the admission
+script appends each to the stream of the worker that it has chosen.
+"""
+
+import json
+import logging
+from queue import Empty
+from typing import Any
+
+import redis
+from kombu.transport import redis as stock
+
+from funcgraph_dist import settings
+from funcgraph_dist.storage import connect
+from funcgraph_dist.storage import link as links
+from funcgraph_dist.storage.keys import Keys
+
+logger = logging.getLogger("funcgraph_dist")
+
+
+def key_prefix() -> str:
+    return Keys(settings.current().namespace)("celery", "")
+
+
+class Channel(stock.Channel):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.global_keyprefix = key_prefix()
+        super().__init__(*args, **kwargs)
+
+    def _get_pool(self, asynchronous: bool = False) -> redis.ConnectionPool:
+        pool = connect.new_pool(settings.current(), health_check_interval=self.health_check_interval)
+        self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=pool.connection_kwargs.get("db", 0))
+        if asynchronous:  # the event loop must stop polling a socket before it is closed
+            channel, base = self, pool.connection_class
+
+            class Connection(base):  # type: ignore[misc, valid-type]
+                def disconnect(self, *args: Any, **kwargs: Any) -> None:
+                    super().disconnect(*args, **kwargs)
+                    if channel._registered:
+                        channel._on_connection_disconnect(self)
+
+            pool.connection_class = Connection
+        return pool
+
+    def _brpop_read(self, **options: Any) -> Any:
+        try:
+            return super()._brpop_read(**options)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
+            logger.error("Dropped a queue entry that is not a Celery message: %r", error)
+            raise Empty from None
+
+    def _purge(self, queue: str) -> int:
+        total = int(super()._purge(queue))
+        while purged := int(links.current().request(("purge", queue))[0]):
+            total += purged
+        return total
+
+
+class Transport(stock.Transport):  # type: ignore[misc]
+    Channel = Channel
+    connection_errors = (*stock.Transport.connection_errors, redis.ReadOnlyError)  # the primary has been demoted

@@ -1,0 +1,163 @@
+"""A Celery worker's part in the fleet: offering its slots, passing jobs to Celery's consumer, and leaving cleanly."""
+
+import functools
+import json
+import os
+import threading
+from importlib.metadata import version
+from typing import Any
+
+from celery import bootsteps, signals
+from celery.app.trace import build_tracer
+from celery.worker import state
+
+from funcgraph_dist.calls import registry
+from funcgraph_dist.calls.executors import ASYNC_SLOTS
+from funcgraph_dist.calls.jobs import HandedBack, Job, Jobs
+from funcgraph_dist.calls.registry import Runnable
+from funcgraph_dist.errors import RunCancelledError
+from funcgraph_dist.fleet import keeper, tracing
+from funcgraph_dist.fleet.pool import Pool
+from funcgraph_dist.storage import link as links
+from funcgraph_dist.storage.keys import FORMAT
+
+
+class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    requires = ("celery.worker.components:Pool",)
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        self._worker = worker
+        self._link = links.current()
+        self._jobs = self._link.part(Jobs)
+        self._is_default = issubclass(worker.pool_cls, Pool)
+        self._lock = threading.RLock()
+        self._known: set[str] = set()
+        self._offered = ""
+        self._in_pool: set[Job] = set()
+        self.ready = threading.Event()
+        worker.funcgraph = self
+        for kind, runnable in registry.registered():
+            self._add_task(kind, runnable)  # before a prefork pool forks
+        announce_ready = worker.ready_callback
+
+        def on_ready(consumer: Any) -> None:
+            announce_ready(consumer)
+            self._join()
+
+        worker.ready_callback = on_ready
+
+    def start(self, worker: Any) -> None:
+        signals.worker_shutting_down.connect(self._drain)
+
+    def close(self, worker: Any) -> None:
+        self._drain()
+
+    def _join(self) -> None:
+        link = self._link
+        if not link.settings.embedded:
+            self._keeper = keeper.start(link)
+        self._jobs.deliver = self._deliver
+        registry.on_register.append(self._learn)
+        link.on_close.append(lambda: registry.on_register.remove(self._learn))
+        link.on_tick.append(self._on_tick)
+        link.on_forgotten.append(self._introduce)
+        self._introduce()
+        self.ready.set()
+
+    def _introduce(self) -> None:
+        self._offered = ""
+        for kind, runnable in registry.registered():
+            self._learn(kind, runnable)
+        self._link.send(("set_floors", self._jobs.floors()))
+        self.offer()
+
+    def offer(self) -> None:
+        """Tell Redis what this worker serves, if that has changed: queues can be added while it runs."""
+        worker = self._worker
+        size = worker.max_concurrency or worker.concurrency
+        facts = {"pid": os.getpid(), "version": _version(), "format": FORMAT, "pool": worker.pool_cls.__module__}
+        slots = {"sync": size, "async": ASYNC_SLOTS if self._is_default else size}
+        with self._lock:
+            queues = sorted(worker.app.amqp.queues.consume_from)
+            offer = json.dumps({"name": worker.hostname, "slots": slots, "queues": queues, "worker": facts})
+            if offer != self._offered:
+                self._offered = offer
+                self._link.send(("serve", offer))
+
+    def _add_task(self, kind: str, runnable: Runnable) -> Any:
+        if kind == "run" and not self._is_default:  # a body waits for children, which other pools cannot
+            return None
+        app, identity = self._worker.app, runnable.function.identity
+        if identity not in self._known:
+            self._known.add(identity)
+            app.register_task(tracing.celery_task(identity))
+        return app.tasks[identity]
+
+    def _learn(self, kind: str, runnable: Runnable) -> None:
+        consumer = self._worker.consumer
+        with self._lock:
+            if (task := self._add_task(kind, runnable)) is None:
+                return
+            if task.name not in consumer.strategies:
+                task.__trace__ = build_tracer(task.name, task, consumer.app.loader, consumer.hostname, app=consumer.app)
+                consumer.strategies[task.name] = task.start_strategy(consumer.app, consumer)
+        self._link.send(("know", task.name))
+
+    def _deliver(self, job: Job) -> None:
+        if self._jobs.draining and job.depth < json.loads(self._jobs.floors())[job.lane["kind"]]:
+            job.finish("returned")
+        elif self._is_default:
+            self._consume(job)
+        else:  # the stock pools may be used only from the consumer's own thread
+            self._worker.consumer.call_soon(self._consume, job)
+
+    def _consume(self, job: Job) -> None:
+        consumer, message = self._worker.consumer, tracing.Message(job, whole=not self._is_default)
+        try:
+            consumer.strategies[job.spec.task](
+                message,
+                None,
+                functools.partial(_on_ack, job),
+                functools.partial(_on_reject, job),
+                consumer.on_task_message,
+            )
+        except Exception as error:
+            job.fail(error)
+            raise
+        if not self._is_default:
+            self._in_pool.add(job)
+
+    def _on_tick(self) -> None:
+        self.offer()
+        for job in list(self._in_pool):
+            if job.finished:
+                self._in_pool.discard(job)
+            elif job.call_id not in state.requests:  # a stock pool drops what is queued when the broker reconnects
+                job.finish("returned")
+
+    def _drain(self, **_: Any) -> None:
+        """Take no new work. Started runs may last for hours, so they move to another worker; their calls carry on."""
+        if self._jobs.draining:
+            return
+        self._jobs.draining = True
+        self._link.send(("set_floors", self._jobs.floors()))
+        for job in list(self._jobs.live.values()):
+            if job.depth == 0:
+                job.finish("returned")
+                job.stop(HandedBack())
+
+
+def _on_ack(job: Job, *_: Any) -> None:
+    """Celery is done with the job. Usually it has reported already, from this process or from a pool's child."""
+    if not job.finished:
+        job.fail(RunCancelledError(f"Celery revoked a call of '{job.spec.task}', or stopped it at its time limit."))
+
+
+def _on_reject(job: Job, *_: Any) -> None:
+    job.finish("died")
+
+
+@functools.cache
+def _version() -> str:
+    return version("funcgraph-dist")

@@ -1,0 +1,44 @@
+"""`@task`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from funcgraph_dist.calls.task import Task
+from funcgraph_dist.types import CachePolicy, Limit, RetryPolicy, Seconds, TimeoutPolicy
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    retry_policy: RetryPolicy | Sequence[RetryPolicy] | None
+    cache_policy: CachePolicy | None
+    timeout: Seconds | TimeoutPolicy | None
+    queue: str | None
+    priority: int
+    limit: Limit | None
+    local: bool
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, func: Callable[P, Awaitable[T]], /) -> Task[P, T]: ...
+    @overload
+    def __call__(self, func: Callable[P, T], /) -> Task[P, T]: ...
+
+
+@overload
+def task(func: Callable[P, Awaitable[T]], /, **options: Unpack[_Options]) -> Task[P, T]: ...
+@overload
+def task(func: Callable[P, T], /, **options: Unpack[_Options]) -> Task[P, T]: ...
+@overload
+def task(**options: Unpack[_Options]) -> _Decorator: ...
+def task(func: Any = None, /, **options: Unpack[_Options]) -> Any:
+    """Make a function a task: calling it from an entrypoint queues it for a worker, and returns a future.
+
+    `priority` runs from -100 to 100, and higher goes first. With `local=True` it runs in its caller's process.
+    """
+    if func is None:
+        return lambda func: Task(func, **options)
+    return Task(func, **options)

@@ -1,0 +1,69 @@
+"""A graph's values between two supersteps, and how they are stored."""
+
+import re
+import secrets
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from funcgraph_dist.storage.journal import Journal
+from funcgraph_dist.storage.records import pack, unpack
+from funcgraph_dist.storage.saver import Thread
+from funcgraph_dist.storage.value import Value
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    values: dict[str, Value] = field(default_factory=dict)
+    next: list[str] = field(default_factory=list)  # the nodes that the latest writes have triggered
+    step: int = -2
+    source: str = ""
+    id: str = ""
+    parent: str = ""
+    run: str = ""  # whose journal says how `next` fared
+    created_at: str = ""
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def stamp(self, number: int) -> None:
+        """The id has the shape of a UUID and starts with the checkpoint's number in its thread."""
+        rest = secrets.token_hex(12)
+        self.id = f"{number:08x}-{rest[:4]}-{rest[4:8]}-{rest[8:12]}-{rest[12:]}"
+        self.created_at = datetime.now(UTC).isoformat()
+
+    def full_metadata(self) -> dict[str, Any]:
+        return {**self.metadata, "source": self.source, "step": self.step, "parents": {}}
+
+    def pack(self, journal: Journal) -> bytes:
+        return pack([store_all(self.values, journal), *(getattr(self, name) for name in _FIELDS[1:])])
+
+    @classmethod
+    def unpack(cls, journal: Journal, data: bytes) -> Self:
+        payloads, *rest = unpack(data)
+        return cls(stored_all(payloads, journal), *rest)
+
+
+_FIELDS = [each.name for each in fields(Checkpoint)]
+
+
+def store_all(values: dict[str, Value], journal: Journal) -> dict[str, bytes]:
+    return {name: value.store(journal) for name, value in values.items()}
+
+
+def stored_all(payloads: dict[str, bytes], journal: Journal) -> dict[str, Value]:
+    return {name: Value.stored(journal, payload, f"the channel {name!r}") for name, payload in payloads.items()}
+
+
+def number_of(checkpoint_id: Any) -> int:
+    if not re.match(r"[0-9a-f]{8}-", str(checkpoint_id)):
+        raise ValueError(f"{checkpoint_id!r} is not a checkpoint_id. Take one from get_state() or get_state_history().")
+    return int(str(checkpoint_id)[:8], 16)
+
+
+def load(thread: Thread, checkpoint_id: str | None = None) -> Checkpoint | None:
+    """That checkpoint, or else the thread's head. None if the thread has none at all."""
+    number = thread.get(["head"])[0] if checkpoint_id is None else number_of(checkpoint_id)
+    data = None if number is None else thread.get([int(number)])[0]
+    checkpoint = Checkpoint.unpack(thread.journal(""), data) if data else None
+    if checkpoint_id is not None and (checkpoint is None or checkpoint.id != str(checkpoint_id)):
+        raise ValueError(f"The thread {thread.id!r} has no checkpoint {checkpoint_id!r}. See get_state_history().")
+    return checkpoint

@@ -1,0 +1,43 @@
+"""Merging and checking a run's config and context."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from funcgraph_dist.types import CONF, Config, check_count
+
+RECURSION_LIMIT = 10_007
+_TOP_LEVEL = {CONF, "metadata", "tags", "callbacks", "run_name", "run_id", "recursion_limit", "max_concurrency"}
+
+
+def merge(*configs: Mapping[str, Any] | None) -> Config:
+    """Later configs win. As in LangGraph, a key that is not known at the top counts as one of `configurable`."""
+    merged: Config = {CONF: {}, "metadata": {}, "tags": []}
+    for config in configs:
+        if config is not None and not isinstance(config, Mapping):
+            raise TypeError(f"A config must be a dict, not a {type(config).__name__}.")
+        for key, value in (config or {}).items():
+            if value is None:
+                continue
+            if key in (CONF, "metadata"):
+                merged[key].update(value)
+            elif key == "tags":
+                merged[key] += [tag for tag in value if tag not in merged[key]]
+            else:
+                (merged if key in _TOP_LEVEL else merged[CONF])[key] = value
+    for name in ("max_concurrency", "recursion_limit"):
+        if name in merged:
+            check_count(merged[name], name, high=2**63)
+    if (choice := merged[CONF].get("on_replay_mismatch")) not in (None, "reuse", "rerun"):
+        raise ValueError(f"on_replay_mismatch must be 'reuse' or 'rerun', not {choice!r}.")
+    return merged
+
+
+def coerce_context(schema: Any, context: Any) -> Any:
+    is_class = dataclasses.is_dataclass(schema) or hasattr(schema, "model_fields")
+    return schema(**context) if is_class and isinstance(context, dict) else context
+
+
+def pointer(thread_id: str | None, checkpoint_id: str | None, ns: str = "") -> Config:
+    """The config that names a checkpoint."""
+    return {CONF: {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}

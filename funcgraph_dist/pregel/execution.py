@@ -1,0 +1,163 @@
+"""Running one node of a superstep in this process: its cache, its retries, and the record of how it ended."""
+
+import itertools
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from funcgraph_dist import codec, waiting
+from funcgraph_dist.calls import policies
+from funcgraph_dist.calls.frame import Frame
+from funcgraph_dist.calls.inherit import Consulting
+from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.errors import ReplayError
+from funcgraph_dist.pregel.checkpoint import store_all, stored_all
+from funcgraph_dist.pregel.nodes import names, select, unwrap
+from funcgraph_dist.storage.journal import decode, encode
+from funcgraph_dist.storage.records import Outcome, pack, scope_of
+from funcgraph_dist.storage.value import Value
+from funcgraph_dist.types import PREVIOUS
+
+if TYPE_CHECKING:
+    from funcgraph_dist.pregel.graph import Pregel
+    from funcgraph_dist.pregel.supersteps import Supersteps
+
+
+def node_scope(graph: "Pregel", record: str, step: int, node: str) -> str:
+    """An only node's name is left out, so that a renamed entrypoint can still be resumed."""
+    return scope_of(f"{record}/{step}/{node if len(graph.nodes) > 1 else ''}")
+
+
+class NodeRun:
+    def __init__(self, steps: "Supersteps", name: str) -> None:
+        graph, checkpoint = steps.graph, steps.current
+        self.name = name
+        self._steps = steps
+        self._journal = steps.holder.journal
+        self._node = node = graph.nodes[name]
+        self._input = select(checkpoint.values, node.channels)
+        self._scope: Scope | None = None
+        self._frame = Frame(
+            id=node_scope(graph, steps.name, checkpoint.step + 1, name),
+            holder=steps.holder.name if steps.name else "",
+            ns=steps.ns,
+            node=name,
+            step=checkpoint.step + 1,
+            checkpoint_id=checkpoint.id,
+            checkpointed=steps.checkpointed,
+            cache_space=steps.cache_space,
+            config=steps.config,
+            context=steps.context,
+            previous=checkpoint.values.get(PREVIOUS),
+            store=steps.store,
+            log=steps.log,
+            retry_policy=node.retry_policy or graph.retry_policy,
+            cache_policy=node.cache_policy or graph.cache_policy,
+        )
+        self._id = f"{self._journal.run_id}-{self._frame.id}"
+
+    def abort(self, error: BaseException) -> None:
+        if self._scope:
+            self._scope.abort(error, withdraw=True, noticed=True)
+
+    def run(self) -> dict[str, Value]:
+        steps, frame, journal = self._steps, self._frame, self._journal
+        if steps.replay and steps.checkpointed:
+            written = Outcome.unpack(journal.get([f"{frame.id}:node"])[0]).values
+            if written is not None:
+                return stored_all(written, journal)
+        start = {"id": self._id, "name": self.name, "input": self._input, "triggers": self._node.triggers}
+        steps.emit("tasks", start, frame.step)
+        bodies = journal.link.part(Consulting).frames
+        bodies[journal.run_id, frame.id] = frame
+        try:
+            writes, cached = self._cached()
+            self._record(Outcome(store_all(writes, journal)) if steps.checkpointed else Outcome(), writes)
+        except Paused as pause:
+            if pause.questions:
+                self._record(Outcome(questions=pause.questions))
+            raise
+        except Exception as error:
+            if not isinstance(error, ReplayError):  # which changes nothing
+                self._record(Outcome(error=journal.stow(codec.dumps_error(error))), error=error)
+            raise
+        finally:
+            bodies.pop((journal.run_id, frame.id), None)
+        shown = select(writes, steps.graph.stream_channels) or None
+        steps.emit("updates", {self.name: shown, **({"__metadata__": {"cached": True}} if cached else {})})
+        return writes
+
+    def _record(self, outcome: Outcome, writes: dict[str, Value] | None = None, error: Exception | None = None) -> None:
+        steps, journal = self._steps, self._journal
+        if steps.checkpointed:
+            journal.write("put", f"{self._frame.id}:node", pack(outcome))
+        if steps.log:
+            end = {
+                "id": self._id,
+                "name": self.name,
+                "error": error and Value.stored(journal, outcome.error),
+                "result": select(writes or {}, names(steps.graph.stream_channels)),
+                "interrupts": [
+                    {"value": Value.stored(journal, each.value), "id": each.id} for each in outcome.questions
+                ],
+            }
+            steps.emit("tasks", end, self._frame.step)
+
+    def _read_input(self, read: Callable[[Value], Any]) -> Any:
+        value = unwrap(self._input, read)
+        return self._node.mapper(value) if self._node.mapper else value
+
+    def _cached(self) -> tuple[dict[str, Value], bool]:
+        frame, journal, what = self._frame, self._journal, f"the result of '{self.name}'"
+        if frame.cache_space is None or frame.cache_policy is None:
+            return self._node.writes(self.name, self._attempts()), False
+        owner = self._steps.graph.cache_owner(self.name)
+        entry, ttl = policies.cache_entry(frame.cache_policy, owner, [self._read_input(Value.get)], {})
+        if frame.previous:  # the same input gives another result on a thread with another past
+            entry, _ = policies.cache_entry(policies.BY_ARGUMENTS, owner, [entry, frame.previous.get()], {})
+        if hit := journal.request("cache_get", frame.cache_space, entry)[1:]:
+            return {name: Value(item, what) for name, item in decode(journal.fetch(hit[0]), what).items()}, True
+        writes = self._node.writes(self.name, self._attempts())
+        journal.write("cache_put", frame.cache_space, entry, ttl, journal.stow(encode(unwrap(writes), what)))
+        return writes, False
+
+    def _attempts(self) -> Any:
+        steps, frame, began = self._steps, self._frame, time.time()
+        inputs = list(self._input.values()) if isinstance(self._input, dict) else [self._input]
+        for attempt in itertools.count(1):
+            self._scope = scope = Scope(steps.holder, frame.id, self._id, self._node.function, lambda: frame, inputs)
+            scope.name, scope.attempt, scope.first_time = self.name, attempt, began
+            scope.retrying = steps.retrying or attempt > 1
+            if steps.holder.may_sleep:
+                scope.may_write = self._count_chunks(resumed=steps.replay and attempt == 1)
+            try:
+                # A try that failed may have changed the objects that it was given.
+                value = self._read_input(Value.get if attempt == 1 else Value.copy)
+                return scope.run([value], {}, replay=steps.replay or attempt > 1)
+            except Exception as error:
+                delay = policies.retry_delay(frame.retry_policy, error, attempt)
+                if delay is None or steps.holder.error:
+                    scope.give_up_queued()
+                    raise
+            self._pause(delay)
+            frame.previous = frame.previous and Value(frame.previous.copy(), "`previous`")
+            self._journal.link.request()  # the next try reads what this one wrote
+
+    def _pause(self, seconds: float) -> None:
+        holder, deadline = self._steps.holder, time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0 and not holder.error:
+            waiting.pause(min(left, 0.25))
+
+    def _count_chunks(self, *, resumed: bool) -> Callable[[], bool]:
+        """A started run replays unasked, after a sleep or a worker's death. Its readers must not see a chunk twice."""
+        journal, numbers = self._journal, itertools.count(1)
+        field = f"{self._frame.id}:said:{self._steps.holder.name}"
+        said = int(journal.get([field])[0] or 0) if resumed else 0
+
+        def is_new() -> bool:
+            if (number := next(numbers)) > said:
+                journal.write("put", field, number)
+            return number > said
+
+        return is_new

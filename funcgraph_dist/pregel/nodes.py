@@ -1,0 +1,83 @@
+"""Nodes: a function, the channels that start it and that it reads, and where its result is written."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from funcgraph_dist.calls import policies
+from funcgraph_dist.calls.function import Function
+from funcgraph_dist.errors import InvalidUpdateError
+from funcgraph_dist.storage.value import Value
+from funcgraph_dist.types import CachePolicy, RetryPolicy, Seconds, TimeoutPolicy
+
+PASSTHROUGH: Any = object()
+
+
+class ChannelWriteEntry(NamedTuple):
+    channel: str
+    value: Any = PASSTHROUGH  # by default, the node's result
+    skip_none: bool = False
+    mapper: Callable[[Any], Any] | None = None
+
+
+class ChannelWrite:
+    def __init__(self, writes: Sequence[ChannelWriteEntry]) -> None:
+        self.writes = list(writes)
+
+    def __call__(self, result: Any) -> Iterator[tuple[str, Any]]:
+        for entry in self.writes:
+            value = result if entry.value is PASSTHROUGH else entry.value
+            value = entry.mapper(value) if entry.mapper else value
+            if value is not None or not entry.skip_none:
+                yield entry.channel, value
+
+
+class PregelNode:
+    def __init__(
+        self,
+        *,
+        channels: str | Sequence[str],
+        triggers: Sequence[str],
+        mapper: Callable[[Any], Any] | None = None,
+        writers: Sequence[ChannelWrite] | None = None,
+        bound: Any = None,
+        retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
+        cache_policy: CachePolicy | None = None,
+        timeout: Seconds | TimeoutPolicy | None = None,
+    ) -> None:
+        policies.expect(cache_policy, CachePolicy, "cache_policy")
+        self.channels = channels
+        self.triggers = list(triggers)
+        self.mapper = mapper
+        self.writers = list(writers or ())
+        self.bound = bound
+        self.function = Function(getattr(bound, "invoke", bound) or (lambda value: value), timeout=timeout)
+        self.retry_policy = policies.retry_policies(retry_policy)
+        self.cache_policy = cache_policy
+        self.timeout = self.function.timeout
+
+    def writes(self, name: str, result: Any) -> dict[str, Value]:
+        values: dict[int, Value] = {}  # one object written to two channels is encoded once
+        writes: dict[str, Value] = {}
+        for writer in self.writers:
+            for channel, item in writer(result):
+                if channel in writes:
+                    raise InvalidUpdateError(f"The node {name!r} writes the channel {channel!r} twice. Drop one write.")
+                writes[channel] = values.setdefault(id(item), Value(item, f"the result of '{name}'"))
+        return writes
+
+
+def names(channels: str | Sequence[str]) -> Sequence[str]:
+    return [channels] if isinstance(channels, str) else channels
+
+
+def select(values: Mapping[str, Value], channels: str | Sequence[str]) -> Any:
+    """One channel's `Value` or None; for a list of channels, a dict of those that have one."""
+    if isinstance(channels, str):
+        return values.get(channels)
+    return {name: values[name] for name in channels if name in values}
+
+
+def unwrap(selected: Any, read: Callable[[Value], Any] = Value.get) -> Any:
+    if isinstance(selected, dict):
+        return {name: read(value) for name, value in selected.items()}
+    return selected and read(selected)

@@ -1,0 +1,160 @@
+"""The Pregel loop: plan the nodes that were triggered, execute them, apply their writes, checkpoint."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from funcgraph_dist import waiting
+from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.log import Log
+from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.errors import GraphRecursionError
+from funcgraph_dist.pregel.checkpoint import Checkpoint
+from funcgraph_dist.pregel.config import RECURSION_LIMIT, pointer
+from funcgraph_dist.pregel.execution import NodeRun, node_scope
+from funcgraph_dist.pregel.nodes import names, select
+from funcgraph_dist.storage.records import pack
+from funcgraph_dist.storage.value import Value
+from funcgraph_dist.types import CONF, Config
+
+if TYPE_CHECKING:
+    from funcgraph_dist.pregel.graph import Pregel
+
+
+def advance(graph: "Pregel", last: Checkpoint, writes: Iterable[dict[str, Value]], source: str) -> Checkpoint:
+    """The checkpoint that follows from some nodes' writes, or from input."""
+    by_channel: dict[str, list[Value]] = {}
+    for of_node in writes:
+        for name, value in of_node.items():
+            by_channel.setdefault(name, []).append(value)
+    values = {
+        name: value
+        for name, channel in graph.channels.items()
+        if (value := channel.apply(name, last.values.get(name), by_channel.get(name, []))) is not None
+    }
+    triggered = [
+        name
+        for name, node in sorted(graph.nodes.items())
+        if any(trigger in by_channel for trigger in node.triggers) and select(values, node.channels) is not None
+    ]
+    return Checkpoint(values, triggered, last.step + 1, source)
+
+
+@dataclass(kw_only=True)
+class Supersteps:
+    """One graph's way through one leg. A nested graph has its own, with the same holder."""
+
+    graph: "Pregel"
+    holder: Holder
+    config: Config
+    context: Any
+    store: Any
+    cache_space: str | None
+    log: Log | None
+    checkpointed: bool
+    replay: bool = False  # whether the journal may hold some of this already
+    retrying: bool = False
+    name: str = ""  # of a nested graph's record
+    ns: tuple[str, ...] = ()
+    on_exit_only: bool = False
+    count: int = 0  # checkpoints in the thread's history
+    current: Checkpoint
+    kept: bool = True  # whether `current` is in that history
+
+    def enter(self, writes: dict[str, Value] | None, source: str) -> None:
+        """Take input or an update. Without writes, fork: the same nodes are next, in a new checkpoint."""
+        last = self.current
+        if writes is None:
+            self._move(Checkpoint(last.values, last.next, last.step + 1, source), ())
+        else:
+            self._move(advance(self.graph, last, [writes], source), writes)
+
+    def run(self) -> Any:
+        """Run to the end, and return the output channels as `select` gives them."""
+        limit = self.config.get("recursion_limit", RECURSION_LIMIT)
+        for _ in range(limit):
+            if not self.current.next:
+                break
+            writes = self._execute([NodeRun(self, name) for name in self.current.next])
+            self._move(advance(self.graph, self.current, writes, "loop"), [name for each in writes for name in each])
+            self.replay = self.replay and bool(self.name)  # a nested graph replays from its start
+        if self.current.next:
+            raise GraphRecursionError(
+                f"'{self.graph.name}' was not done after {limit} supersteps. If that is no endless loop, "
+                "raise recursion_limit in the config."
+            )
+        return select(self.current.values, self.graph.output_channels)
+
+    def _execute(self, nodes: list[NodeRun]) -> list[dict[str, Value]]:
+        if len(nodes) == 1:
+            return [nodes[0].run()]
+        futures = [waiting.spawn(node.run, f"funcgraph-{node.name}") for node in nodes]
+        try:
+            for future in futures:
+                waiting.wait(future)
+        except BaseException as error:
+            for node in nodes:
+                node.abort(error)
+            raise
+        errors = [error for future in futures if (error := future.exception())]
+        if errors:
+            questions = [question for each in errors if isinstance(each, Paused) for question in each.questions]
+            raise next((each for each in errors if not isinstance(each, Paused)), Paused(questions))
+        return [future.result() for future in futures]
+
+    def _move(self, new: Checkpoint, written: Iterable[str]) -> None:
+        journal, last = self.holder.journal, self.current
+        new.stamp(self.count)
+        new.run, new.parent = journal.run_id, last.id if self.kept else last.parent
+        new.metadata = {
+            key: item for key, item in self.config["metadata"].items() if _is_plain(key) and _is_plain(item)
+        }
+        if self.checkpointed and not self.name:
+            data = new.pack(journal)
+            self.kept = not self.on_exit_only
+            # Progress first: it is what a resume starts from, and `keep` can always be done again.
+            journal.write("put", "progress", pack(["checkpoint", data]))
+            if self.kept:
+                self._add_to_history(data)
+        self.current = new
+        if self.log:
+            shown = select(new.values, self.graph.stream_channels)
+            if any(name in written for name in names(self.graph.output_channels)):
+                self.emit("values", select(new.values, self.graph.output_channels))
+            if self.checkpointed:
+                self.emit("checkpoints", self._describe(new, shown), new.step)
+
+    def keep(self) -> None:
+        """Add the current checkpoint to the history, if `durability` or a crash has left it out."""
+        if not self.kept:
+            self.kept = True
+            self._add_to_history(self.current.pack(self.holder.journal))
+
+    def _add_to_history(self, data: bytes) -> None:
+        self.holder.journal.write("put_checkpoint", self.count, data)
+        self.count += 1
+
+    def emit(self, mode: str, data: Any, step: int = 0) -> None:
+        if self.log:
+            self.log.emit(self.holder.journal, mode, self.ns, data, step)
+
+    def _describe(self, checkpoint: Checkpoint, values: Any) -> dict[str, Any]:
+        thread_id = self.config[CONF].get("thread_id")
+        point = functools.partial(pointer, str(thread_id), ns="|".join(self.ns))
+        scopes = {name: node_scope(self.graph, self.name, checkpoint.step + 1, name) for name in checkpoint.next}
+        return {
+            "config": point(checkpoint.id),
+            "parent_config": point(checkpoint.parent) if checkpoint.parent else None,
+            "values": values,
+            "metadata": checkpoint.full_metadata(),
+            "next": checkpoint.next,
+            "tasks": [
+                {"id": f"{checkpoint.run}-{scope}", "name": name, "interrupts": (), "state": None}
+                for name, scope in scopes.items()
+            ],
+        }
+
+
+def _is_plain(item: Any) -> bool:
+    return type(item) in (str, bool, float) or (type(item) is int and abs(item) < 2**63)
