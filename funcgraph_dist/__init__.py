@@ -53,13 +53,15 @@ from funcgraph_dist.types import (
 dispatch.fleet = lambda: importlib.import_module("funcgraph_dist.fleet")
 
 __all__ = [
+    "END",
+    "PREVIOUS",
+    "START",
     "BaseStore",
     "CachePolicy",
     "ChannelWrite",
     "ChannelWriteEntry",
     "Chunk",
     "Command",
-    "END",
     "EmptyInputError",
     "EphemeralValue",
     "FuncgraphError",
@@ -74,7 +76,6 @@ __all__ = [
     "LastValue",
     "Limit",
     "NodeTimeoutError",
-    "PREVIOUS",
     "Pregel",
     "PregelNode",
     "RedisCache",
@@ -88,7 +89,6 @@ __all__ = [
     "RunInfo",
     "RunPage",
     "Runtime",
-    "START",
     "SearchItem",
     "SerializationError",
     "StateSnapshot",

@@ -52,6 +52,6 @@ def differences(old: Any, new: Any) -> list[tuple[str, str]] | None:
         return None
     pairs = [(one, other) for one, other in zip(before[1::2], after[1::2], strict=True) if one != other]
     # A long run of digits is a number in text, and a time never stands for an id.
-    if any(one.isdigit() and other.isdigit() or (":" in one) != (":" in other) for one, other in pairs):
+    if any((one.isdigit() and other.isdigit()) or (":" in one) != (":" in other) for one, other in pairs):
         return None
     return [(_normal(one), _normal(other)) for one, other in pairs]

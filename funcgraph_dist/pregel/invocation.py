@@ -14,7 +14,6 @@ from funcgraph_dist.pregel.checkpoint import Checkpoint, store_all, stored_all
 from funcgraph_dist.pregel.closing import Result
 from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.pregel.nodes import select, unwrap
-from funcgraph_dist.pregel.supersteps import Supersteps
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.events import News, too_old
 from funcgraph_dist.storage.journal import Journal, encode
@@ -124,7 +123,7 @@ class _Coordinated(Invocation):
         steps = self._steps
         begin: Callable[[], None] = lambda: (
             steps.enter(plan.writes, plan.source) if plan.source else closing.restore(steps)
-        )  # noqa: E731
+        )
         with contextlib.closing(self._leg):
             return closing.drive(steps, begin, plan.answers, run=plan.source != "update")
 
