@@ -115,7 +115,7 @@ def run(texts: dict[str, str], console: Console) -> None:
     console.print(f"Paused: {digest.get_state(config).interrupts[0].value}")
     before = len(executions())
 
-    console.print("Resuming with Command(resume=True). Any process could send this, at any later time.")
+    console.print("Approving, and resuming with Command(resume=True).")
     rows = digest.invoke(Command(resume=True), config)
     table = Table(Column("File", overflow="fold"), Column("Words", justify="right"), "Keywords")
     for name, words, keywords in rows[:ROWS_SHOWN]:

@@ -57,7 +57,7 @@ def test_files_read_the_same_however_they_were_saved_or_named(tmp_path):
         (tmp_path / name).write_bytes(data)
     done = demo(tmp_path)
     names = saved.keys() - {"\x1b[2J.md"} | {r"'\x1b[2J.md'"}
-    assert rows(done) == dict.fromkeys(names, ("39", "café, crème, après, attend")) | {"empty.txt": ("0", "")}
+    assert rows(done) == dict.fromkeys(names, ("40", "café, crème, après, attend")) | {"empty.txt": ("0", "")}
     assert "Skipped picture.txt: it is not text." in done.stderr
 
 

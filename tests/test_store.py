@@ -12,8 +12,8 @@ from uuid import uuid4
 
 import pytest
 
-from funcgraph_dist.errors import SerializationError, StorageError
-from funcgraph_dist.storage.store import InMemoryStore, RedisStore
+from funcgraph_dist import InMemoryStore, RedisStore, SerializationError, StorageError, entrypoint
+from tests.flows.store import copy_item
 from tests.harness import run_python, unique, wait_for
 
 SECOND = 1 / 60  # a ttl is in minutes
@@ -147,6 +147,20 @@ def test_async_forms(store):
         return (await store.aget(NOTES, "c")).value, keys(found), await store.alist_namespaces()
 
     assert asyncio.run(use()) == ({"n": 2}, ["b"], [NOTES])
+
+
+@pytest.mark.parametrize("kind", [RedisStore, InMemoryStore])
+def test_a_task_uses_its_entrypoints_store_with_its_default_ttl(mode, kind):
+    store, namespace = kind(ttl={"default_ttl": SECOND, "refresh_on_read": False}), (unique(),)
+    store.put(namespace, "source", {"pair": (1, 2)}, ttl=None)
+
+    @entrypoint(store=store)
+    def flow(target):
+        return copy_item(namespace, "source", target).result()
+
+    source, copy = flow.invoke("copy")
+    assert (source, copy.key, copy.value) == (store.get(namespace, "source"), "copy", {"pair": (1, 2)})
+    wait_for(lambda: keys(store.search(namespace)) == ["source"])
 
 
 def test_items_expire(mode):
