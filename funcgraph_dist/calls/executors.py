@@ -20,8 +20,8 @@ _IDLE_SECONDS = 30
 class Threads:
     """Runs `size` functions at once. One that waits for a child leaves its slot, and keeps only its thread.
 
-    Only one thread is woken at a time, and it wakes the next as it takes a function. So quick functions run back to back
-    on one thread, with no switching, and slow ones still spread out at once.
+    Only one thread is woken at a time, and it wakes the next as it takes a function. So quick functions run back to
+    back on one thread, with no switching, and slow ones still spread out at once.
     """
 
     def __init__(self, size: int) -> None:
@@ -48,7 +48,8 @@ class Threads:
             if self._running < self.size or not wait:
                 self._running += 1
                 return
-            self._returning.append(bell := queue.SimpleQueue())
+            bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+            self._returning.append(bell)
         bell.get()
 
     def _free_slot(self) -> None:

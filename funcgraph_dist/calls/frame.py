@@ -70,10 +70,11 @@ class Frames:
         if not shared or not sealed:
             raise RunCancelledError(f"Run {run_id} has ended, so its config and context are gone.")
         fields = unpack(shared)
+        fields["ns"] = tuple(fields["ns"])
         config, context = secrets.unseal(sealed)
         retry_policy, cache_policy = inherit.rebuild(fields["policies"], journal, fields["holder"], frame_id)
         return Frame(
-            **{name: fields[name] for name in _PLAIN} | {"ns": tuple(fields["ns"])},
+            **{name: fields[name] for name in _PLAIN},
             id=frame_id,
             config=config,
             context=context,

@@ -76,7 +76,7 @@ class SyncAsyncFuture(Future[T]):
         return value
 
     def cancel(self, msg: Any = None) -> bool:
-        """From async code, give up the call: it never starts, or is asked to stop. Elsewhere a call counts as running."""
+        """From async code, give up the call: it never starts, or is asked to stop. Elsewhere it counts as running."""
         if self._state != _PENDING or self._asyncio_future_blocking is None:
             return False
         self._state, self._cancel_message = _CANCELLED, msg

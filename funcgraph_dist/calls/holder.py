@@ -160,7 +160,8 @@ class Board:
 
 def warn_unserved(queue: str) -> None:
     logger.warning(
-        "No worker serves the queue %r, so calls are waiting. Start one with: celery -A workers worker%s --include MODULE",
+        "No worker serves the queue %r, so calls are waiting. "
+        "Start one with: celery -A workers worker%s --include MODULE",
         queue,
         "" if queue == DEFAULT_QUEUE else f" -Q {queue}",
     )

@@ -203,7 +203,7 @@ class Jobs:
             job.on_seated()
 
     def _reconcile(self) -> None:
-        # The cursor is read first. A job at or before it is then in `live`, or its report is ahead of this in the outbox.
+        # The cursor is read first. A job at or before it is then in `live`, or its report is already in the outbox.
         cursor = self.link.cursor
         for job in list(self.live.values()):
             if job.loop and job.loop.is_closed():

@@ -288,7 +288,7 @@ class Ledger:
         self.completions.recording = False
 
     def give_up(self, future: SyncAsyncFuture[Any]) -> None:
-        """The caller cancelled the future. If it is only unwinding, as a TaskGroup does at a pause, the call goes on."""
+        """The caller cancelled the future. If it is only unwinding, like a TaskGroup at a pause, the call goes on."""
         if self.completions.recording and not self.scope.error:
             self._table(future.call).pop(future.call.n, None)
             self._journal.write("withdraw", f"{self.scope.id}.{future.call.n}", 1)

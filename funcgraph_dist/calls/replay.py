@@ -1,8 +1,8 @@
 """Matching what a caller asks for with what it asked for before.
 
-Position alone does not identify a call, since concurrent branches issue calls in another order on replay. Arguments alone
-do not either, since callers put fresh ids in them. So match on the task and a digest of the arguments, break ties by
-branch and position, and fall back on position only for arguments that differ in nothing but made-up values.
+Position alone does not identify a call, since concurrent branches issue calls in another order on replay. Arguments
+alone do not either, since callers put fresh ids in them. So match on the task and a digest of the arguments, break ties
+by branch and position, and fall back on position only for arguments that differ in nothing but made-up values.
 """
 
 import itertools
@@ -53,7 +53,7 @@ class Replay:
             if record.spec.kind == "note":
                 self._read_note(record.spec.extra or {})
         # Each list, and each dict of branches, ends with its earliest record.
-        for record in sorted(reversed(self._unmatched.values()), key=lambda record: -record.spec.branch):
+        for record in sorted(self._unmatched.values(), key=lambda record: record.spec.branch)[::-1]:
             spec = record.spec
             self._by_digest[spec.task, spec.digest].setdefault(spec.branch, []).append(record)
             if record.name not in self._stale:

@@ -110,7 +110,7 @@ class Scope:
     @property
     def runner(self) -> Callable[..., Any]:
         """`config[CONF][CONFIG_KEY_CALL]`, without building a config that nobody has asked for."""
-        return self.config[CONF][CONFIG_KEY_CALL] if "config" in self.__dict__ else self.call  # type: ignore[no-any-return]
+        return self.config[CONF][CONFIG_KEY_CALL] if "config" in self.__dict__ else self.call
 
     def call(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.ledger.call(task, args, kwargs)

@@ -1,4 +1,4 @@
-"""Celery: the app, its transport, pool and result backend, and the worker. Only this folder uses their private names."""
+"""Celery: the app, its transport, pool, result backend and worker. Only this folder uses their private names."""
 
 from typing import Any
 

@@ -36,7 +36,6 @@ app = new_app("funcgraph_dist.fleet.transport:Transport")
 app.conf.imports = settings.imports()
 
 
-@signals.worker_init.connect
 def _prepare_worker(sender: Any, **_: Any) -> None:
     """Runs once the user's modules, which may call `configure()`, are loaded."""
     if sender.app is not app:
@@ -54,3 +53,6 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
         sender.pool_cls = Pool
         if not (command and command.params.get("concurrency")) and not app.conf.worker_concurrency:
             sender.concurrency = SYNC_SLOTS
+
+
+signals.worker_init.connect(_prepare_worker)

@@ -53,7 +53,7 @@ class JournalBackend(RedisBackend):  # type: ignore[misc]
         _, spec, state, outcome = calls[0]
         status, result = state.get("status"), None
         if status == "cancelled" or "fault" in state:
-            result = records.fault_error(state.get("fault", status), spec.task)
+            result = records.fault_error(state.get("fault", "cancelled"), spec.task)
         elif status in ("done", "failed") and outcome:
             result = journal.load(outcome, f"the outcome of '{spec.task}'")
         return {

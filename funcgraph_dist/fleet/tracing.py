@@ -29,6 +29,7 @@ class Message:
             "fence": job.fence,
         }
         self.delivery_info = {"exchange": "", "routing_key": job.lane["queue"]}
+        self.payload: tuple[list[Any], dict[str, Any], dict[str, Any]]
         self.body = self.payload = ([job.fence, job.journal.link.id, *job.message] if whole else [job.fence], {}, {})
 
 

@@ -24,7 +24,7 @@ def key_prefix() -> str:
     return Keys(settings.current().namespace)("celery", "")
 
 
-class Channel(stock.Channel):  # type: ignore[misc]
+class Channel(stock.Channel):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.global_keyprefix = key_prefix()
         super().__init__(*args, **kwargs)
@@ -58,6 +58,6 @@ class Channel(stock.Channel):  # type: ignore[misc]
         return total
 
 
-class Transport(stock.Transport):  # type: ignore[misc]
+class Transport(stock.Transport):
     Channel = Channel
     connection_errors = (*stock.Transport.connection_errors, redis.ReadOnlyError)  # the primary has been demoted

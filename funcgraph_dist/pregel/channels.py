@@ -1,5 +1,6 @@
 """Channels: the rules by which a superstep's writes change a graph's values. The values live in checkpoints."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from funcgraph_dist.errors import InvalidUpdateError
@@ -31,3 +32,14 @@ class EphemeralValue(LastValue):
 
     def apply(self, name: str, current: Value | None, writes: list[Value]) -> Value | None:
         return super().apply(name, None, writes if self.guard else writes[-1:])
+
+
+def json_schema(title: str, channels: Mapping[str, LastValue], chosen: str | Sequence[str]) -> dict[str, Any]:
+    try:
+        from pydantic import TypeAdapter, create_model
+    except ImportError:
+        raise ImportError("JSON schemas are made by pydantic. Install it: pip install pydantic") from None
+    if isinstance(chosen, str):
+        return {"title": title} | TypeAdapter(channels[chosen].typ).json_schema()
+    fields: dict[str, Any] = {name: (channels[name].typ, None) for name in chosen}
+    return TypeAdapter(create_model(title, **fields)).json_schema()

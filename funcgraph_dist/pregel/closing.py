@@ -64,7 +64,7 @@ def restore(steps: Supersteps) -> None:
 
 def drive(steps: Supersteps, begin: Callable[[], None], answered: Collection[str] = (), *, run: bool = True) -> Result:
     """Call `begin`, run the graph and close the leg, however that goes. Raises `Paused` only for a long sleep."""
-    holder, journal = steps.holder, steps.holder.journal
+    holder = steps.holder
     try:
         try:
             begin()

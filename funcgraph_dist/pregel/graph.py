@@ -15,7 +15,7 @@ from funcgraph_dist.calls.jobs import Job
 from funcgraph_dist.calls.log import Log
 from funcgraph_dist.errors import InvalidUpdateError, UnknownTaskError
 from funcgraph_dist.pregel import invocation, opening, runs, state, streams
-from funcgraph_dist.pregel.channels import LastValue
+from funcgraph_dist.pregel.channels import LastValue, json_schema
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.pregel.config import coerce_context, merge, pointer
 from funcgraph_dist.pregel.nodes import PregelNode, names
@@ -201,15 +201,15 @@ class Pregel:
     def start(
         self, input: Any, config: Config | None = None, *, context: Any = None, idempotency_key: str | None = None
     ) -> Run:
-        """Have a worker run this, and return at once. A repeated `idempotency_key` on a thread gives the first `Run`."""
+        """Have a worker run this, and return at once. An `idempotency_key` repeated on a thread gives the first run."""
         if not isinstance(self.checkpointer, RedisSaver) or self.checkpointer.leased:
             raise ValueError(
                 f"'{self.name}' cannot outlive its caller without a lasting checkpointer. Use RedisSaver()."
             )
         if not registry.find("run", self.identity) or self.identity in registry.ambiguous:
             raise UnknownTaskError(
-                f"No worker could find '{self.identity}' by its name. Declare it once, with @entrypoint at the top level "
-                "of a module, or use invoke()."
+                f"No worker could find '{self.identity}' by its name. Declare it once, with @entrypoint at the top "
+                "level of a module, or use invoke()."
             )
         merged, options = merge(self.config, config), self.run_options(events=True)
         thread = self._thread(merged)
@@ -272,27 +272,10 @@ class Pregel:
     aclear_cache = waiting.async_form(clear_cache)
 
     def get_input_jsonschema(self, config: Config | None = None) -> dict[str, Any]:
-        return self._jsonschema(self.input_channels, "Input")
+        return json_schema(f"{self.name}Input", self.channels, self.input_channels)
 
     def get_output_jsonschema(self, config: Config | None = None) -> dict[str, Any]:
-        return self._jsonschema(self.output_channels, "Output")
-
-    def _jsonschema(self, channels: str | Sequence[str], side: str) -> dict[str, Any]:
-        try:
-            from pydantic import RootModel, create_model
-        except ImportError:
-            raise ImportError("JSON schemas are made by pydantic. Install it: pip install pydantic") from None
-        types: dict[str, Any] = {name: self.channels[name].typ for name in names(channels)}
-        if not isinstance(channels, str):
-            fields: dict[str, Any] = {name: (typ, None) for name, typ in types.items()}
-            return create_model(self.name + side, **fields).model_json_schema()
-        model: Any = (
-            types[channels]
-            if hasattr(types[channels], "model_json_schema")
-            else create_model(self.name + side, __base__=RootModel.__class_getitem__(types[channels]))
-        )
-        schema: dict[str, Any] = model.model_json_schema()
-        return schema
+        return json_schema(f"{self.name}Output", self.channels, self.output_channels)
 
     # For the engine
 
@@ -341,7 +324,7 @@ class Pregel:
             config=config,
             context=coerce_context(self.context_schema, context),
             store=self.store,
-            cache_space=self.cache and self.cache.locate()[1],
+            cache_space=self.cache.locate()[1] if self.cache else None,
             log=log,
             checkpointed=bool(holder.journal.thread),
             current=Checkpoint(),

@@ -1,7 +1,8 @@
 """One use of `invoke` or `stream`: a leg of a run that this process coordinates, or a graph nested in a caller."""
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Generator
+from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from funcgraph_dist import codec, waiting
@@ -14,6 +15,7 @@ from funcgraph_dist.pregel.checkpoint import Checkpoint, store_all, stored_all
 from funcgraph_dist.pregel.closing import Result
 from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.pregel.nodes import select, unwrap
+from funcgraph_dist.storage import events
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.events import News, too_old
 from funcgraph_dist.storage.journal import Journal, encode
@@ -46,7 +48,7 @@ class Invocation:
             if "values" in modes:
                 yield Chunk("", "values", self.run().value, ())
             return
-        journal, stash = self.journal, self.log and self.log.stash
+        journal, stash = self.journal, self.log.stash if self.log else None
         chunks = streams.Chunks(journal, modes, subgraphs=subgraphs, ns=self.ns, stash=stash)
         future = waiting.spawn(self.run, "funcgraph-stream")
         future.add_done_callback(lambda _: journal.link.part(News).wake(journal.run_id))
@@ -65,7 +67,7 @@ class Invocation:
 
     def _has_read_all(self, seen: int) -> bool:
         run = self.journal.run()
-        if run and run.get("events", 0) > seen and not streams.events.read(self.journal, seen):
+        if run and run.get("events", 0) > seen and not events.read(self.journal, seen):
             raise too_old(self.journal, seen)
         return not run or run.get("events", 0) <= seen
 
@@ -121,9 +123,7 @@ class _Coordinated(Invocation):
         if plan.finished:
             return Result(unwrap(select(plan.finished.values, self._output)))
         steps = self._steps
-        begin: Callable[[], None] = lambda: (
-            steps.enter(plan.writes, plan.source) if plan.source else closing.restore(steps)
-        )
+        begin = partial(steps.enter, plan.writes, plan.source) if plan.source else partial(closing.restore, steps)
         with contextlib.closing(self._leg):
             return closing.drive(steps, begin, plan.answers, run=plan.source != "update")
 

@@ -156,7 +156,7 @@ class Leg(Holder):
         journal.held_back = None
         pending = journal.link.outbox.request(*ops)
         if thread is None:  # nothing can be in the way, and a refusal for lack of memory stops the first call
-            pending.add_done_callback(lambda reply: reply.result() == [b"full"] and self.stop(stop_error("full", "")))
+            pending.add_done_callback(self._on_opened)
             return
         word, *facts = waiting.result(pending)
         if word == b"repeated":
@@ -166,3 +166,7 @@ class Leg(Holder):
         else:
             self.events, self.count = int(facts[0]), int(facts[1])
             self.base = Checkpoint.unpack(journal, facts[2]) if facts[2] else self.base
+
+    def _on_opened(self, reply: Future[list[bytes]]) -> None:
+        if not reply.exception() and reply.result() == [b"full"]:
+            self.stop(stop_error("full", self.journal.run_id))

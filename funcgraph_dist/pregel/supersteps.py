@@ -29,9 +29,9 @@ def advance(graph: "Pregel", last: Checkpoint, writes: Iterable[dict[str, Value]
         for name, value in of_node.items():
             by_channel.setdefault(name, []).append(value)
     values = {
-        name: value
+        name: kept
         for name, channel in graph.channels.items()
-        if (value := channel.apply(name, last.values.get(name), by_channel.get(name, []))) is not None
+        if (kept := channel.apply(name, last.values.get(name), by_channel.get(name, []))) is not None
     }
     triggered = [
         name
@@ -97,7 +97,7 @@ class Supersteps:
             for node in nodes:
                 node.abort(error)
             raise
-        errors = [error for future in futures if (error := future.exception())]
+        errors = [raised for future in futures if (raised := future.exception()) is not None]
         if errors:
             questions = [question for each in errors if isinstance(each, Paused) for question in each.questions]
             raise next((each for each in errors if not isinstance(each, Paused)), Paused(questions))

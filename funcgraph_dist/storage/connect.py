@@ -63,7 +63,7 @@ def _options(url: str, settings: Settings, overrides: dict[str, Any]) -> dict[st
         raise ValueError
     if "@" in parts.query + parts.fragment and "@" not in parts.netloc:
         raise ValueError
-    options = {**_DEFAULTS, **parse_url(url), **settings.redis_options, **overrides}  # type: ignore[no-untyped-call]
+    options = {**_DEFAULTS, **parse_url(url), **settings.redis_options, **overrides}
     if parts.scheme == "unix":
         del options["socket_keepalive"]
     return options | {"retry": Retry(NoBackoff(), 0)}
@@ -79,10 +79,12 @@ def _sentinel_pool(settings: Settings, overrides: dict[str, Any]) -> redis.Conne
     options = _options(urlunsplit((scheme, f"{login}{at}primary", db, parts.query, "")), settings, overrides)
     del options["host"]
     options["ssl"] = options.pop("connection_class", None) is not None
-    sentinels = [(each.hostname, each.port or 26379) for each in (urlsplit(f"//{host}") for host in hosts.split(","))]
+    sentinels = [
+        (each.hostname or "", each.port or 26379) for each in (urlsplit(f"//{host}") for host in hosts.split(","))
+    ]
     quick = {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": options["retry"]}
-    manager = redis.Sentinel(sentinels, sentinel_kwargs=quick | options.pop("sentinel_kwargs", {}))  # type: ignore[no-untyped-call]
-    return redis.SentinelConnectionPool(service, manager, **options)  # type: ignore[no-untyped-call]
+    manager = redis.Sentinel(sentinels, sentinel_kwargs=quick | options.pop("sentinel_kwargs", {}))
+    return redis.SentinelConnectionPool(service, manager, **options)
 
 
 def address(settings: Settings) -> str:
