@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import codec, waiting
-from funcgraph_dist.calls import pausing
+from funcgraph_dist.calls import hooks, pausing
 from funcgraph_dist.calls.completions import Completions
 from funcgraph_dist.calls.futures import SyncAsyncFuture
 from funcgraph_dist.calls.pausing import Paused
@@ -159,6 +159,8 @@ class Ledger:
             self._journal.store(payload, data)
         if branch.number != spec.branch:
             spec = spec._replace(branch=branch.number or 0)
+        if hooks.describe_call:
+            spec = spec._replace(extra=hooks.call_extra())
         return self._next_name(), spec, None
 
     def _branch(self) -> Branch:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from funcgraph_dist import codec, waiting
+from funcgraph_dist.calls import hooks
 from funcgraph_dist.calls.context import CURRENT
 from funcgraph_dist.calls.frame import Frame
 from funcgraph_dist.calls.function import Function
@@ -21,6 +22,7 @@ from funcgraph_dist.storage.value import Value
 from funcgraph_dist.types import CONF, CONFIG_KEY_CALL, CONFIG_KEY_RUNTIME, Config, ExecutionInfo, Runtime
 
 _RUNTIME_FIELDS = {"writer": "stream_writer", "store": "store", "previous": "previous"}
+_NO_HOOKS = contextlib.nullcontext()
 _MOST_BACKLOG = 20_000
 
 
@@ -32,6 +34,7 @@ class Scope:
     retrying = False  # whether the attempt before this one raised
     may_write: Callable[[], bool] = staticmethod(lambda: True)  # asked for each custom chunk
     is_task = False
+    extra: dict[str, Any] | None = None  # see `hooks.describe_call`
     attempt = 1
     first_time: float | None = None
     _ledger: Ledger | None = None
@@ -212,18 +215,29 @@ class Scope:
         context.run(CURRENT.set, self)
         try:
             if self.loop is None:
-                return context.run(self.function.func, *args, **kwargs), None
+                return context.run(self._call_function, args, kwargs), None
             self._main = self.loop.create_task(self._await_function(args, kwargs), context=context)
             outcome: tuple[Any, BaseException | None] = waiting.await_(self._main)
             return outcome
         except BaseException as error:
             return None, error
 
+    def _hooks(self) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as stack:
+            for hook in hooks.around_function:
+                stack.enter_context(hook(self))
+            return stack.pop_all()
+
+    def _call_function(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        with self._hooks() if hooks.around_function else _NO_HOOKS:
+            return self.function.func(*args, **kwargs)
+
     async def _await_function(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, BaseException | None]:
         watchdog = self.function.timeout and asyncio.create_task(self._enforce_timeout())
         try:
             self.check()
-            return await self.function.func(*args, **kwargs), None
+            with self._hooks() if hooks.around_function else _NO_HOOKS:
+                return await self.function.func(*args, **kwargs), None
         except BaseException as error:  # SystemExit would otherwise stop the loop, which other tasks share
             return None, error
         finally:

@@ -34,8 +34,8 @@ def read(journal: Journal, after: int) -> list[Event]:
 
 def too_old(journal: Journal, after: int) -> StorageError:
     return StorageError(
-        f"The events of run {journal.run_id} after number {after} are no longer kept: a run keeps its latest "
-        "million, until an hour after it stops. Use result() or get_state() instead."
+        f"The events of run {journal.run_id} after number {after} are no longer kept: a run keeps its "
+        "latest million, until an hour after it stops. Use result() or get_state() instead."
     )
 
 
