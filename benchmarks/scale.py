@@ -1,0 +1,119 @@
+"""How rates hold as work, workers and limits grow, and what a call costs in memory and CPU."""
+
+import time
+import tracemalloc
+
+import psutil
+
+from benchmarks import flows
+from benchmarks.celery_peer import ours
+from benchmarks.rig import Figure, our_fleet, seconds
+from funcgraph_dist import RedisSaver, entrypoint
+from tests.harness import new_thread, run_python, wait_for
+
+
+def large_fan_outs(_):
+    with our_fleet():
+        base = 2000 / ours(flows.fan_out, "echo", list(range(2000)))
+        for count, rounds in ((20_000, 3), (200_000, 1)):
+            rate = count / ours(flows.fan_out, "echo", list(range(count)), rounds)
+            yield Figure(f"fan-out of {count:,}", rate, "calls/s", base, "our fan-out of 2,000")
+
+
+def async_tasks(_):
+    with our_fleet():
+        took = ours(flows.async_fan_out, "anap", [1] * 1000, 3)
+        yield Figure("1,000 async tasks of one second, on one worker", took, "s")
+
+
+def workers(_):
+    """Each worker gets two seconds of work."""
+    rates = {}
+    for count in (1, 2, 4, 8):
+        with our_fleet(workers=count):
+            values = [0.1] * (640 * count)
+            rates[count] = len(values) / ours(flows.fan_out, "nap", values, 3)
+        linear = (rates[1] * count, "linear scaling") if count > 1 else ()
+        yield Figure(f"tasks that wait 100 ms, on {count} worker{'s' * (count > 1)}", rates[count], "calls/s", *linear)
+
+
+def limits(_):
+    with our_fleet():
+        rate = 400 / ours(flows.fan_out, "nap_in_a_slot", [0.05] * 400, 3)
+        yield Figure("tasks of 50 ms under Limit(concurrency=10)", rate, "calls/s", 200, "what the limit allows")
+        values = list(range(flows.RATE * 6))
+        took = seconds(lambda: flows.fan_out.invoke(("echo_at_a_rate", values), new_thread()), values, 1)
+        rate = (len(values) - flows.RATE) / took  # the first second's calls all start at once
+        yield Figure(f"calls under Limit(rate={flows.RATE})", rate, "calls/s", flows.RATE, "what the limit allows")
+
+
+def started_runs(_):
+    def start_and_finish():
+        return [run.result() for run in [flows.turn.start(n, new_thread()) for n in range(500)]]
+
+    with our_fleet():
+        yield Figure("started runs of one call", 500 / seconds(start_and_finish, list(range(500)), 3), "runs/s")
+
+
+def durable(_):
+    with our_fleet("--appendonly", "yes", "--appendfsync", "always"):
+        took = ours(flows.in_sequence, "echo", list(range(200)))
+        yield Figure("200 calls in sequence, appendfsync always", took / 200 * 1000, "ms per call")
+        rate = 2000 / ours(flows.fan_out, "echo", list(range(2000)))
+        yield Figure("fan-out of 2,000, appendfsync always", rate, "calls/s")
+
+
+def footprint(_):
+    count = 20_000
+    with our_fleet() as fleet:
+        client, (worker,) = fleet.redis.client, fleet.workers
+
+        def redis_cpu():
+            info = client.info("cpu")
+            return info["used_cpu_sys"] + info["used_cpu_user"]
+
+        def cost(flow, calls):
+            before = redis_cpu()
+            flow.invoke(("echo", list(range(calls))), new_thread())
+            return (redis_cpu() - before) / calls * 1e6
+
+        memory = client.info("memory")["used_memory"]
+        yield Figure("Redis CPU per call, in a fan-out", cost(flows.fan_out, count), "µs")
+        yield Figure("Redis memory per finished call", (client.info("memory")["used_memory"] - memory) / count, "B")
+        yield Figure("Redis CPU per call, in sequence", cost(flows.in_sequence, 2000), "µs")
+
+        @entrypoint(checkpointer=RedisSaver())
+        def outstanding(_):
+            worker.freeze()
+            tracemalloc.start()
+            futures = [flows.echo(n) for n in range(count)]
+            wait_for(lambda: client.hlen(f"{{funcgraph}}:journal:{run_id(futures)}") > 2 * count)
+            size = tracemalloc.get_traced_memory()[0]
+            tracemalloc.stop()
+            worker.thaw()
+            return size
+
+        def run_id(futures):
+            return futures[0].ledger.scope.journal.run_id
+
+        yield Figure("coordinator memory per outstanding call", outstanding.invoke("go", new_thread()) / count, "B")
+
+        processes = [main := psutil.Process(worker.pid), *main.children()]
+        before = sum(sum(each.cpu_times()[:2]) for each in processes)
+        time.sleep(20)
+        used = sum(sum(each.cpu_times()[:2]) for each in processes) - before
+        yield Figure("an idle worker and its keeper", used / 20 * 100, "% of a core")
+
+
+def cold_start(_):
+    program = """
+        from funcgraph_dist import entrypoint, task
+
+        @task
+        def double(number):
+            return 2 * number
+
+        print(entrypoint()(lambda number: double(number).result()).invoke(2))
+    """
+    took = seconds(lambda: run_python(program, env={"FUNCGRAPH_REDIS_URL": None}), "4\n")
+    yield Figure("Python's start, import, a first embedded call and exit", took, "s")
