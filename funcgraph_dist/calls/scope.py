@@ -34,6 +34,7 @@ class Scope:
     retrying = False  # whether the attempt before this one raised
     may_write: Callable[[], bool] = staticmethod(lambda: True)  # asked for each custom chunk
     is_task = False
+    replays = False  # whether it may have run before
     extra: dict[str, Any] | None = None  # see `hooks.describe_call`
     attempt = 1
     first_time: float | None = None
@@ -179,6 +180,7 @@ class Scope:
         if self.function.is_async != waiting.on_loop():
             return self._run_elsewhere(lambda: self.run(args, kwargs, replay=replay))
         self.loop = asyncio.get_running_loop() if self.function.is_async else None
+        self.replays = replay
         self.holder.scopes.add(self)
         try:
             if self.holder.error:

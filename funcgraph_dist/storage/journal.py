@@ -1,5 +1,6 @@
 """Reading a run's journal, and writing it under a fence. Writes are queued, and return at once."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
@@ -91,15 +92,22 @@ class Journal:
             values += self.link.read(lambda client: client.hmget(name, page))  # noqa: B023
         return values
 
+    def _parse(self, *texts: bytes) -> list[dict[str, Any]]:
+        with contextlib.suppress(ValueError):
+            parsed: list[Any] = json.loads(b"[%b]" % b",".join(texts))
+            if len(parsed) == len(texts) and all(type(each) is dict for each in parsed):
+                return parsed
+        raise SerializationError(f"A record of run {self.run_id} in Redis is corrupt. Run the thread with new input.")
+
     def run(self) -> dict[str, Any] | None:
         """The run's record, or None if it has been deleted or has expired."""
         (text,) = self.get(["run"])
-        record = json.loads(text) if text else None
+        record = self._parse(text)[0] if text else None
         return None if not record or record.get("deleted") else record
 
     def records(self, names: Sequence[str]) -> list[Record]:
         values = self.get([field for name in names for field in (name, f"{name}:state", f"{name}:outcome")])
-        states = json.loads(b"[%b]" % b",".join(state or b"{}" for state in values[1::3]))
+        states = self._parse(*(state or b"{}" for state in values[1::3]))
         return [
             Record(name, Spec.unpack(spec), state, outcome or b"")
             for name, spec, state, outcome in zip(names, values[::3], states, values[2::3], strict=True)

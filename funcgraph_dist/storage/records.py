@@ -2,6 +2,7 @@
 
 run               JSON, kept by the scripts: status, thread, owner, counts
 outcome           how the latest leg ended: the output, the error or the questions
+trace             with OpenTelemetry, the span that the run's next leg hangs from
 progress          the run's input, and then its current checkpoint
 <name>:start      the channels that a nested entrypoint with `checkpointer=True` started from
 <scope>.length    how many records a caller has made

@@ -106,11 +106,11 @@ local function admit(name)
       if not call or call.status ~= 'queued' then
         set_aside(id)
       elseif call.run.over then
-        settle(call, 'cancelled')
+        isolate(id, settle, call, 'cancelled')
       else
         local process = next_taker(lane)
         if not process then break end
-        grant(call, lane, process)
+        isolate(id, grant, call, lane, process)
         slots = slots - 1
       end
       redis_call('ZREM', key('lane', lane.text), id)
@@ -129,7 +129,7 @@ local function admit(name)
       break
     end
     local readable, lane = pcall(get_lane, heads[1])
-    if readable then
+    if readable and lane.pool == name then
       local room = pass_gates(lane)
       if room > 0 and not serve(lane, math.min(room, slots)) then skipped = skipped + 1 end
     else
@@ -165,7 +165,7 @@ local function fail_lane(lane, fault)
   local ids = redis_call('ZRANGE', key('lane', lane.text), 0, 999)
   for _, id in ipairs(ids) do
     local call = get_call(id)
-    if call and call.status == 'queued' then settle(call, 'failed', nil, fault) end
+    if call and call.status == 'queued' then isolate(id, settle, call, 'failed', nil, fault) end
     redis_call('ZREM', key('lane', lane.text), id)
   end
   relist(lane)

@@ -8,7 +8,9 @@
 
 local process_id, number, reply_key = ARGV[1], ARGV[2], key('reply', ARGV[1])
 if number ~= '0' then
-  if redis_call('LINDEX', reply_key, 0) == number then return redis_call('LRANGE', reply_key, 1, -1) end
+  -- A batch held up in a dead connection can arrive even after the one that followed it. Nobody reads that reply.
+  local latest = tonumber(redis_call('LINDEX', reply_key, 0)) or 0
+  if latest >= tonumber(number) then return redis_call('LRANGE', reply_key, 1, -1) end
   out_of_memory = type(redis.pcall('RPUSH', reply_key, '')) == 'table'
 end
 -- Redis checks its memory limit only until a script has written, and DEL is never refused. So on a full Redis leases are
@@ -22,6 +24,8 @@ if not me then
   me = { id = process_id, lease = tonumber(ARGV[3]), pools = {}, slots = {}, busy = {}, floors = {} }
   processes[process_id], changed_processes[me], reply[2] = me, true, 'new'
   redis_call('SET', key('format'), FORMAT, 'NX')
+  -- Its inbox goes on from where it has read to, even on a new primary whose clock is behind.
+  if number ~= '1' then redis.pcall('XADD', key('inbox', process_id), 'MAXLEN', 0, ARGV[4], 'start', '') end
   renew(me)
 end
 if ARGV[4] ~= '' then redis_call('XTRIM', key('inbox', process_id), 'MINID', ARGV[4]) end

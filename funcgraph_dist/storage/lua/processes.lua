@@ -33,7 +33,7 @@ end
 local function take_back(process, fence, blame)
   release(process, fence)
   local call = get_call(string.match(fence, '^[^#]*'))
-  if call and call.status == 'running' and fence_of(call) == fence then put_back(call, blame) end
+  if call and call.status == 'running' and fence_of(call) == fence then isolate(fence, put_back, call, blame) end
 end
 
 -- A call that has died twice is a suspect, and a worker runs one suspect at a time. So the call that is blamed for a
@@ -45,7 +45,8 @@ end
 function timer_actions.sweep(process_id)
   if get_process(process_id) then return end
   for _, space in ipairs(redis_call('SMEMBERS', key('spaces', process_id))) do timer_actions.space(space) end
-  redis_call('DEL', key('spaces', process_id), key('reply', process_id))
+  redis_call('DEL', key('spaces', process_id))
+  redis_call('EXPIRE', key('reply', process_id), 86400) -- it may only be cut off, and yet send its batch again
 end
 
 local function reap(process)

@@ -61,3 +61,8 @@ local function set_aside(entry)
   redis_call('LTRIM', key('garbage'), 0, 99)
   redis_call('EXPIRE', key('garbage'), 86400)
 end
+
+-- Work on one entry that may be corrupt, without letting it stop the rest.
+local function isolate(entry, action, ...)
+  if not pcall(action, ...) then set_aside(entry) end
+end

@@ -11,9 +11,11 @@ local out_of_memory, soonest_timer = false, nil
 local runs, calls, processes = {}, {}, {}
 local changed_runs, changed_calls, changed_processes, counters = {}, {}, {}, {}
 
+-- A corrupt record counts as a missing one.
 local function load_record(cache, id, hash, field)
-  local text = redis_call('HGET', hash, field)
-  cache[id] = text and cjson.decode(text) or false
+  local text, readable, record = redis_call('HGET', hash, field), false, nil
+  if text then readable, record = pcall(cjson.decode, text) end
+  cache[id] = readable and type(record) == 'table' and (record.id == id or type(record.attempt) == 'number') and record
   return cache[id]
 end
 

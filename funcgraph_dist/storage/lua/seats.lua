@@ -18,6 +18,7 @@ local function get_lane(text)
   if not lane then
     local suspect = string.sub(text, 1, 1) == '!'
     lane = cjson.decode(suspect and string.sub(text, 2) or text)
+    assert(type(lane.depth) == 'number' and type(lane.task) == 'string', 'not a lane')
     lane.text, lane.suspect, lane.pool = text, suspect, lane.kind .. ':' .. lane.queue
     lane.private = string.sub(lane.kind, 1, 5) == 'local'
     lane.gates = lane.gates or {}

@@ -3,9 +3,8 @@
 -- ARGV   the call's id
 -- It answers with messages: the outcome again, 'missing', 'repaired' (so others may need it too), or 'unserved'.
 
-function verbs.audit(id)
-  local call = get_call(id)
-  if not call then return send(me.id, 'audited', id, 'missing') end
+local function audit(id)
+  local call = assert(get_call(id))
   if not OPEN[call.status] then
     if is_carrier(call) then return end
     call.waiter = me.id
@@ -20,11 +19,15 @@ function verbs.audit(id)
     elseif not lane.private and redis_call('EXISTS', key('serving', lane.queue)) == 0 then
       send(me.id, 'audited', id, 'unserved', lane.queue)
     end
-  elseif call.status == 'delayed' and call.due then
-    set_timer('call', id, call.due)
+  elseif call.status == 'delayed' and not is_carrier(call) then
+    set_timer('call', id, call.due + 0)
   elseif call.status == 'running' and redis_call('HEXISTS', key('held', call.worker), fence_of(call)) == 0 then
     put_back(call)
   end
+end
+
+function verbs.audit(id)
+  if not pcall(audit, id) then send(me.id, 'audited', id, 'missing') end
 end
 
 -- check: tell the sender if its fence has gone stale.

@@ -6,7 +6,8 @@
 function verbs.purge(queue)
   for _, kind in ipairs({ 'sync', 'async' }) do
     for _, text in ipairs(redis_call('ZRANGE', key('lanes', kind .. ':' .. queue), 0, -1)) do
-      local failed = fail_lane(get_lane(text), 'purged')
+      local readable, lane = pcall(get_lane, text)
+      local failed = readable and fail_lane(lane, 'purged') or 0
       if failed > 0 then return { failed } end
     end
   end

@@ -10,7 +10,7 @@ function verbs.tick()
   for _, timer in ipairs(due) do
     redis_call('ZREM', key('timers'), timer)
     local action, subject = string.match(timer, '^(%S+) (.*)$')
-    if not pcall(timer_actions[action], subject) then set_aside(timer) end
+    isolate(timer, timer_actions[action], subject)
   end
   reap_lapsed(clock)
   fail_strays(clock)
@@ -25,4 +25,5 @@ function verbs.leave()
   reap(me)
   clear_timer('sweep', me.id)
   timer_actions.sweep(me.id)
+  redis_call('DEL', key('reply', me.id))
 end
