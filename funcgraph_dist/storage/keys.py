@@ -48,6 +48,10 @@ KEYS = {
     "store": "hash, per key space: the store's items",
     "store_index": "zset, per key space: the store's items, in order of namespace",
     "store_expiry": "zset, per key space: the store's items, by when they expire",
+    # Threads of LangGraph's own graphs, kept by RedisCheckpointSaver until they are deleted.
+    "graph": "hash, per LangGraph thread: its checkpoints, channel values and pending writes",
+    "graph_index": "zset, per LangGraph thread: the names of its checkpoints, writes and runs, in order",
+    "graph_threads": "zset, per key space: LangGraph threads, by the id of each run on them and by the empty id",
     "celery": "kombu's and Celery's own keys, for control messages and ordinary Celery tasks",
 }
 
