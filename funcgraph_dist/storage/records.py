@@ -61,11 +61,12 @@ class Spec(NamedTuple):
     args: list[bytes] = []  # noqa: RUF012
     kwargs: dict[str, bytes] = {}  # noqa: RUF012
     extra: dict[str, Any] | None = None
+    origin: int = -1  # the branch that started its branch, if that one had made a call
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
         fields = unpack(data)
-        if type(fields) is not list or list(map(type, fields[:9])) != _SPEC_TYPES or len(fields) != 10:
+        if type(fields) is not list or list(map(type, fields[:9])) != _SPEC_TYPES or len(fields) != len(cls._fields):
             raise SerializationError("A call's record in Redis is corrupt. Run the thread with new input.")
         return cls(*fields)
 
