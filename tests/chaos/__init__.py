@@ -1,0 +1,1 @@
+"""Mixed workflows on real processes under random faults, and a check of the promises afterwards."""

@@ -1,0 +1,58 @@
+"""What Redis did, in order, read from its append-only files.
+
+A task's log cannot say when its attempt was granted or its lease lapsed. These files can, and each script is one
+transaction in them.
+"""
+
+import json
+from dataclasses import dataclass, field
+
+from tests.chaos.terms import TOKEN
+
+
+@dataclass
+class Step:
+    """One transaction."""
+
+    grants: list = field(default_factory=list)  # (call, the worker's pid)
+    calls: dict = field(default_factory=dict)  # their new records
+    runs: dict = field(default_factory=dict)
+    outcomes: dict = field(default_factory=dict)
+    tokens: list = field(default_factory=list)
+
+
+def _commands(folder):
+    for path in sorted(folder.iterdir(), key=lambda path: int(path.name.split(".")[2])):
+        with path.open("rb") as file:
+            while header := file.readline():
+                yield [file.read(int(file.readline()[1:]) + 2)[:-2] for _ in range(int(header[1:]))]
+
+
+def _transactions(folder):
+    commands = _commands(folder)
+    for command in commands:
+        if command[0].upper() == b"MULTI":
+            yield list(iter(lambda: next(commands), [b"EXEC"]))
+
+
+def steps(folder):
+    pids = {}
+    for commands in _transactions(folder):
+        step, grants = Step(), []
+        for verb, key, *rest in (command for command in commands if command[0] in (b"HSET", b"XADD")):
+            step.tokens += [token.decode() for token in TOKEN.findall(b" ".join(rest))]
+            name, _, id = key.decode().partition("}:")[2].partition(":")
+            if verb == b"XADD" and name == "inbox" and rest[1] == b"job":
+                grants.append((rest[2].decode().partition("#")[0], id))
+            for label, value in zip(rest[::2], rest[1::2], strict=True) if verb == b"HSET" else ():
+                call, _, part = label.decode(errors="replace").partition(":")
+                if name == "processes":
+                    pids[call] = json.loads(value).get("worker", {}).get("pid")
+                elif name == "journal" and label == b"run":
+                    step.runs[id] = json.loads(value)
+                elif name == "journal" and part == "state":
+                    step.calls[f"{id}-{call}"] = json.loads(value)
+                elif name == "journal" and part == "outcome":
+                    step.outcomes[f"{id}-{call}"] = value
+        step.grants = [(call, pids[process]) for call, process in grants]
+        yield step

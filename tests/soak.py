@@ -1,0 +1,140 @@
+"""Many calls through two workers and two coordinators: their memory must stay flat, and Redis must shrink back.
+
+Run `python -m tests.soak`. It works in ten rounds, and deletes each round's threads before it measures.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from funcgraph_dist import Command, Limit, RedisSaver, RetryPolicy, entrypoint, get_runtime, interrupt, sleep, task
+from tests.chaos.checker import orphans
+from tests.harness import Fleet, Python, new_thread, wait_for
+
+ROUNDS, WARM_UP = 10, 3  # pools and bounded caches fill during the first rounds
+CALLS_PER_RUN = 100
+MB = 2**20
+MOST_GROWTH, MOST_LEFT_IN_REDIS = 4 * MB, MB
+
+saver = RedisSaver()
+
+
+@task
+def double(n):
+    return 2 * n
+
+
+@task(limit=Limit("soak", concurrency=20))
+async def adouble(n):
+    return 2 * n
+
+
+@task
+def parent(n):
+    return double(n).result()
+
+
+@task(retry_policy=RetryPolicy(initial_interval=0, jitter=False))
+def flaky(text):
+    runtime = get_runtime()
+    runtime.stream_writer(text[:10])
+    if runtime.execution_info.node_attempt == 1:
+        raise ConnectionError("Not yet.")
+    return text
+
+
+@entrypoint(checkpointer=saver)
+def mixed(n):
+    """Makes CALLS_PER_RUN calls."""
+    text = flaky(f"{n} " * 50_000)
+    futures = [*map(double, range(60)), *map(adouble, range(29)), *map(parent, range(5))]
+    sleep(0.001).result()
+    return sum(future.result() for future in futures) + len(text.result().split()) + (n if n % 5 else interrupt(n))
+
+
+def one_run(n):
+    config = new_thread()
+    if n % 3 == 0:
+        value = mixed.invoke(n, config)
+    elif n % 3 == 1:
+        value = asyncio.run(mixed.ainvoke(n, config))
+    else:
+        run = mixed.start(n, config)
+        assert len(list(run.stream("custom"))) == 2
+        value = run.result()
+    if n % 5 == 0:
+        value = mixed.invoke(Command(resume=n), config)
+    assert value == 60 * 59 + 29 * 28 + 5 * 4 + 50_000 + n, value
+    return config["configurable"]["thread_id"]
+
+
+def coordinate(runs):
+    for round in range(ROUNDS):
+        wait_for(Path(f"go-{round}").exists, timeout=3600)
+        for thread_id in [one_run(n) for n in range(round * runs, (round + 1) * runs)]:
+            saver.delete_thread(thread_id)
+        Path(f"done-{round}").touch()
+    time.sleep(3600)  # to be measured
+
+
+def redis_size(client):
+    memory = client.info("memory")
+    return memory["used_memory"] - memory["mem_clients_normal"]  # connections' buffers come and go
+
+
+def finish_round(coordinator, round):
+    while not (coordinator.folder / f"done-{round}").exists():
+        assert coordinator.alive, coordinator.output()
+        time.sleep(0.1)
+
+
+def soak(calls):
+    """Print the sizes after each round, and yield what is wrong with them."""
+    runs = -(-calls // (2 * ROUNDS * CALLS_PER_RUN))
+    # Redis makes a latency histogram of 24 kB for each command at its first use.
+    with Fleet("--latency-tracking", "no", lease_seconds=10) as fleet:
+        client = fleet.redis.client
+        workers = fleet.start_workers(2, include=["tests.soak"])
+        code = f"from tests.soak import coordinate; coordinate({runs})"
+        coordinators = [fleet.enter_context(Python(code, env=fleet.env)) for _ in range(2)]
+        names = ["worker 1", "worker 2", "coordinator 1", "coordinator 2"]
+        start, began, sizes = redis_size(client), time.monotonic(), []
+        print("".join(f"{name:>15}" for name in ["calls", *names, "Redis"]), " (MB)")
+        for round in range(ROUNDS):
+            for coordinator in coordinators:
+                (coordinator.folder / f"go-{round}").touch()
+            for coordinator in coordinators:
+                finish_round(coordinator, round)
+            sizes.append([psutil.Process(each.pid).memory_info().rss for each in workers + coordinators])
+            row = "".join(f"{size / MB:15.1f}" for size in [*sizes[-1], redis_size(client)])
+            print(f"{2 * (round + 1) * runs * CALLS_PER_RUN:15,}{row}", flush=True)
+        print(f"It took {time.monotonic() - began:.0f} s.")
+        for name, warm, last in zip(names, sizes[WARM_UP - 1], sizes[-1], strict=True):
+            if last - warm > MOST_GROWTH:
+                yield f"{name} grew by {(last - warm) / MB:.1f} MB after round {WARM_UP}."
+        pids = [each.pid for each in workers]
+        for coordinator in coordinators:
+            coordinator.signal(signal.SIGINT)  # so that it leaves, as at any exit
+        with contextlib.suppress(AssertionError):
+            wait_for(lambda: not orphans(client, pids) and redis_size(client) - start <= MOST_LEFT_IN_REDIS)
+        end = redis_size(client)
+        print(f"Redis began at {start / MB:.2f} MB and ended at {end / MB:.2f} MB, with {client.dbsize()} keys.")
+        if end - start > MOST_LEFT_IN_REDIS:
+            yield "Redis did not shrink back."
+        yield from (f"Left in Redis: {name}" for name in orphans(client, pids)[:10])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__.partition("\n")[0])
+    parser.add_argument("--calls", type=int, default=500_000, help="how many (default: %(default)s)")
+    if (calls := parser.parse_args().calls) < 1:
+        parser.error("--calls must be 1 or more")
+    if problems := list(soak(calls)):
+        sys.exit("\n".join(problems))
+    print("Every check passed.")
