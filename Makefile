@@ -3,7 +3,7 @@ PYTHON ?= python3
 REDIS_SERVER ?= redis-server
 export REDIS_SERVER
 
-.PHONY: demo test lint bench chaos redis
+.PHONY: demo test test-tools lint bench chaos redis
 .PRECIOUS: .venv-%/installed
 
 # make demo FOLDER=path/to/texts
@@ -12,7 +12,11 @@ demo: .venv-demo/installed
 
 # make test ARGS="-k store"
 test: redis .venv-test/installed
-	.venv-test/bin/python -m pytest -n 3 -ra $(ARGS)
+	.venv-test/bin/python -m pytest -n 3 -ra -m "not tools" $(ARGS)
+
+# The dashboard in headless Chromium, and `docker-compose config`. Both programs must be on the PATH.
+test-tools: redis .venv-test/installed
+	.venv-test/bin/python -m pytest -ra -m tools $(ARGS)
 
 lint: .venv-lint/installed
 	.venv-lint/bin/ruff check .

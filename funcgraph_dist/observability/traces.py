@@ -1,0 +1,64 @@
+"""One OpenTelemetry trace for each run, with a span for each attempt of its body and of its calls."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from funcgraph_dist.calls import hooks
+from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.storage.keys import thread_id_of
+
+_tracer = trace.get_tracer("funcgraph_dist")
+# Not the global propagator: baggage may hold anything, and the journal keeps it for as long as the thread.
+_propagator = TraceContextTextMapPropagator()
+_roots: weakref.WeakKeyDictionary[Holder, str] = weakref.WeakKeyDictionary()
+
+
+def attach() -> None:
+    if _span not in hooks.around_function:
+        hooks.around_function.append(_span)
+        hooks.describe_call.append(_carrier)
+
+
+def _carrier() -> dict[str, Any]:
+    carrier: dict[str, Any] = {}
+    _propagator.inject(carrier)
+    return carrier
+
+
+def _parent(scope: Scope, *, is_root: bool) -> Context | None:
+    """None stands for the current span, as for a nested entrypoint or a run begun inside a web request."""
+    carrier = (scope.holder.extra if is_root else scope.extra) or {}
+    if is_root:
+        # A later leg, in whatever process, joins the trace that the first one began.
+        stored = scope.journal.get(["trace"])[0] if scope.replays and scope.holder not in _roots else None
+        if root := stored.decode() if stored else _roots.get(scope.holder):
+            carrier = {"traceparent": root}
+    return _propagator.extract(carrier) if "traceparent" in carrier else None
+
+
+@contextlib.contextmanager
+def _span(scope: Scope) -> Iterator[None]:
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):  # loaded, but never set up
+        yield
+        return
+    journal, is_root = scope.journal, not scope.is_task and not scope.frame.ns
+    attributes: dict[str, Any] = {
+        "funcgraph.run_id": journal.run_id,
+        "funcgraph.task_id": scope.task_id,
+        "funcgraph.attempt": scope.attempt,
+        **({"funcgraph.thread_id": thread_id_of(journal.thread)} if journal.thread else {}),
+    }
+    name = f"{'task' if scope.is_task else 'entrypoint'} {scope.name}"
+    kind = trace.SpanKind.CONSUMER if scope.is_task else trace.SpanKind.INTERNAL
+    with _tracer.start_as_current_span(name, _parent(scope, is_root=is_root), kind, attributes):
+        if is_root and scope.holder not in _roots and (root := _carrier().get("traceparent")):
+            _roots[scope.holder] = root
+            journal.write("put", "trace", root)
+        yield
