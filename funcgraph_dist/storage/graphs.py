@@ -1,0 +1,193 @@
+"""Threads of LangGraph's own graphs, as bytes.
+
+A thread is a hash and an index in the order of names. A name is a letter and some quoted parts, joined by spaces:
+
+    c ns id               a checkpoint's record; in both
+    w ns id task index    a pending write; in both
+    v ns channel version  a channel's value, shared by every checkpoint that has this version; in the hash
+    a id ns               a checkpoint, in the order of all namespaces together; in the index
+    r run                 a run that wrote here; in the index
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from funcgraph_dist import codec
+from funcgraph_dist.errors import StorageError
+from funcgraph_dist.storage.keys import thread_id_of
+from funcgraph_dist.storage.link import Link
+
+MOST_CHANNELS = 3000  # Lua passes a verb fewer than 8,000 arguments
+_NAMES_PER_VERB = 1000
+_PAGE = 100
+
+
+class Record(NamedTuple):
+    """A checkpoint without its values."""
+
+    ns: str
+    id: str
+    parent: str | None
+    run: str
+    values: dict[str, str]  # the name of each channel's value
+    deltas: list[str]  # channels that are rebuilt from the writes of ancestors wherever they have no value
+    checkpoint: bytes
+    metadata: bytes
+
+
+class Write(NamedTuple):
+    """The first three fields are the order in which LangGraph applies writes."""
+
+    task_path: str
+    task_id: str
+    position: int  # negative for errors, interrupts and answers, of which the latest counts; otherwise the first does
+    channel: str
+    value: bytes
+
+
+def name_of(*parts: object) -> str:
+    return " ".join(quote(str(part), safe="", errors="surrogatepass") for part in parts)
+
+
+def _parts(name: str) -> list[str]:
+    return [unquote(part, errors="surrogatepass") for part in name.split(" ")]
+
+
+def _names(link: Link, key: str, under: str, below: str | None = None, page: int = _PAGE) -> Iterator[list[str]]:
+    """Pages of the names that extend `under`, last first. `below` is a bound as ZRANGEBYLEX takes it."""
+    bound = below or f"({under}!"
+
+    def read(client: Any) -> list[str]:
+        return [name.decode() for name in client.zrevrangebylex(key, bound, f"[{under} ", 0, page)]
+
+    while names := link.read(read):
+        yield names
+        if len(names) < page:
+            return
+        bound = f"({names[-1]}"
+
+
+class GraphThread:
+    def __init__(self, link: Link, key: str) -> None:
+        self._link, self._key = link, key
+        self._hash, self._index = link.keys("graph", key), link.keys("graph_index", key)
+        self.id = thread_id_of(key)
+
+    # Reading
+
+    def _get(self, names: Sequence[str]) -> list[bytes | None]:
+        found: list[bytes | None] = self._link.read(lambda client: client.hmget(self._hash, names))
+        return found
+
+    def _records(self, names: Sequence[str]) -> list[Record]:
+        return [Record(*codec.loads(each)) for each in self._get(names) if each]
+
+    def record(self, ns: str, id: str | None) -> Record | None:
+        """That checkpoint, or without an id the latest."""
+        return next(iter(self._records([name_of("c", ns, id)]) if id else self.history(ns, page=1)), None)
+
+    def history(self, ns: str | None, before: str | None = None, page: int = _PAGE) -> Iterator[Record]:
+        """The checkpoints of one namespace or of all, newest first."""
+        under = "a" if ns is None else name_of("c", ns)
+        for names in _names(self._link, self._index, under, before and f"({under} {name_of(before)}", page):
+            yield from self._records(names if ns is not None else [name_of("c", *_parts(n)[:0:-1]) for n in names])
+
+    def sources(self, record: Record, channels: Collection[str]) -> list[Record]:
+        """A checkpoint's ancestors, newest first, until each of the channels has had a value in one."""
+        line, left, page = [record], set(channels), dict[str, Record]()
+        while left and (parent := line[-1].parent):
+            if parent not in page:
+                # Parents are mostly neighbours, so one read serves many; a fork's may be anywhere.
+                under = name_of("c", record.ns)
+                names = next(_names(self._link, self._index, under, f"[{under} {name_of(parent)}"), [under])
+                page = {each.id: each for each in self._records(names)}
+            if parent not in page or parent == line[-1].id:
+                break
+            line.append(page[parent])
+            left.difference_update(page[parent].values)
+        return line[1:]
+
+    def _write_names(self, records: Sequence[Record]) -> list[list[str]]:
+        def read(client: Any) -> list[list[str]]:
+            pipeline = client.pipeline(False)
+            for record in records:
+                under = name_of("w", record.ns, record.id)
+                pipeline.zrangebylex(self._index, f"[{under} ", f"({under}!")
+            return [[name.decode() for name in names] for names in pipeline.execute()]
+
+        return self._link.read(read)
+
+    def load(self, records: Sequence[Record], values: Collection[str]) -> tuple[list[list[Write]], list[bytes]] | None:
+        """The writes of each checkpoint, and the named values. None if a checkpoint has been deleted meanwhile."""
+        writes = self._write_names(records)
+        # One command, so that a checkpoint is seen whole or not at all.
+        names = [*(name_of("c", each.ns, each.id) for each in records), *values, *(n for ns in writes for n in ns)]
+        found = {name: each for name, each in zip(names, self._get(names), strict=True) if each}
+        if not found.keys() >= set(names[: len(records)]):
+            return None
+        if missing := [name for name in names if name not in found]:
+            raise StorageError(
+                f"Checkpoint {records[0].id} of thread {self.id!r} has lost its part {missing[0]!r}: it was made "
+                "from a checkpoint that was being pruned. Carry on from another checkpoint, or delete the thread."
+            )
+        loaded = [sorted(Write(*codec.loads(found[name])) for name in names) for names in writes]
+        return loaded, [found[name] for name in values]
+
+    # Writing
+
+    def _store(self, *ops: tuple[Any, ...]) -> bytes:
+        (outcome,) = self._link.request(*ops)
+        if outcome == b"full":
+            raise StorageError(
+                f"Cannot save thread {self.id!r}: Redis is out of memory. Raise its maxmemory, or delete threads."
+            )
+        return outcome
+
+    def put(self, record: Record, values: Mapping[str, bytes]) -> bool:
+        """Store a checkpoint and the given channels' values. False, storing nothing, if another value is missing."""
+        if len(record.values) > MOST_CHANNELS:
+            raise ValueError(
+                f"Cannot save thread {self.id!r}: {len(record.values)} channels have a value, and the limit is "
+                f"{MOST_CHANNELS}. Gather some of them in a dict."
+            )
+        head = (*map(name_of, (record.ns, record.id, record.run)), codec.dumps(list(record)))
+        pairs = (part for channel, name in record.values.items() for part in (name, values.get(channel, b"")))
+        return self._store(("graph_put", self._key, *head, *pairs)) == b"stored"
+
+    def put_writes(self, ns: str, id: str, writes: Sequence[Write]) -> None:
+        parts: list[Any] = []
+        for write in writes:
+            name = name_of("w", ns, id, write.task_id, write.position)
+            parts += (name, codec.dumps(list(write)), "HSET" if write.position < 0 else "HSETNX")
+        if parts:
+            # All in one batch: a task with only some of its writes would be taken for finished.
+            size = 3 * _NAMES_PER_VERB
+            self._store(*(("graph_writes", self._key, *parts[at : at + size]) for at in range(0, len(parts), size)))
+
+    def drop(self, doomed: Sequence[Record], kept: Sequence[Record]) -> None:
+        """Delete checkpoints, with whatever the kept ones do not share."""
+
+        def shared(records: Sequence[Record]) -> set[str]:
+            return {name for each in records for name in (*each.values.values(), "r ", name_of("r", each.run))}
+
+        # Records go first, so that a reader never finds one without its parts.
+        names = [name for each in doomed for name in (name_of("c", each.ns, each.id), name_of("a", each.id, each.ns))]
+        names += [name for writes in self._write_names(doomed) for name in writes]
+        names += shared(doomed) - shared(kept)
+        for at in range(0, len(names), _NAMES_PER_VERB):
+            self._link.request(("graph_drop", self._key, *names[at : at + _NAMES_PER_VERB]))
+
+    def delete(self) -> None:
+        self._link.request(("graph_delete", self._key))
+
+    def copy_to(self, target: "GraphThread") -> None:
+        if target._store(("graph_copy", self._key, target._key)) == b"exists":
+            raise ValueError(f"Cannot copy to the thread {target.id!r}: it exists. Delete it, or choose another id.")
+
+
+def graph_threads(link: Link, space: str, run: str = "") -> Iterator[GraphThread]:
+    """The threads that a run wrote to, or all of them."""
+    for names in _names(link, link.keys("graph_threads", space), name_of(run)):
+        for name in names:
+            yield GraphThread(link, name.partition(" ")[2])
