@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 around_function: list[Callable[["Scope"], AbstractContextManager[Any]]] = []
 # Asked at each new call for entries to record with it. The attempts of that call find them in `Scope.extra`.
 describe_call: list[Callable[[], dict[str, Any]]] = []
+# Given what a function raised; returns it, or a clearer error.
+explain: list[Callable[[BaseException], BaseException]] = []
 
 
 def call_extra() -> dict[str, Any] | None:

@@ -191,10 +191,13 @@ class Scope:
                     self.ledger  # noqa: B018 (reads Redis, which must not happen later, inside async user code)
             return self._conclude(*self._invoke(args, kwargs))
         finally:
-            self.holder.scopes.discard(self)
-            self.error = self.error or RuntimeError(f"'{self.name}' has ended, so this branch of it cannot go on.")
-            if self._ledger:
-                self._ledger.close(self.error)
+            self.close()
+
+    def close(self) -> None:
+        self.holder.scopes.discard(self)
+        self.error = self.error or RuntimeError(f"'{self.name}' has ended, so this branch of it cannot go on.")
+        if self._ledger:
+            self._ledger.close(self.error)
 
     def _run_elsewhere(self, run: Callable[[], Any]) -> Any:
         """A sync function must stay off the caller's loop, and an async one needs a loop."""
@@ -259,6 +262,8 @@ class Scope:
         self.abort(NodeTimeoutError(self.name, time.monotonic() - began, **options), withdraw=True)
 
     def _conclude(self, value: Any, raised: BaseException | None) -> Any:
+        for explain in hooks.explain:
+            raised = None if raised is None else explain(raised)
         ledger = self._ledger
         if isinstance(raised, Paused) and raised.questions:
             (ledger := self.ledger).pause(raised)

@@ -69,6 +69,7 @@ local function reap(process)
   for _, run_id in ipairs(redis_call('SMEMBERS', key('owns', id))) do
     local run = get_run(run_id)
     if run and run.thread then set_status(run, 'abandoned') elseif run then cancel_run(run) end
+    if run and run.keep then set_timer('thread', run.thread, now + run.keep) end
   end
   redis_call('UNLINK', key('inbox', id), key('held', id), key('knows', id), key('owns', id))
   redis_call('HDEL', key('processes'), id)

@@ -50,6 +50,7 @@ local function pass(fence)
   if run.status == 'abandoned' then -- a lapsed lease still counts until someone takes it
     set_status(run, 'running')
     set_owner(run, me.id)
+    clear_timer('thread', run.thread)
   end
   return run
 end
@@ -84,7 +85,8 @@ function end_run(run, status, fault)
   log(run, 'end', status)
   wake(run, 'awaiters')
   if status == 'done' or status == 'cancelled' or not run.thread then forbid(run) end
-  if run.ttl and status ~= 'paused' then set_timer('thread', run.thread, now + run.ttl) end
+  local life = status ~= 'done' and run.keep or status ~= 'paused' and run.ttl
+  if life then set_timer('thread', run.thread, now + life) end
 end
 
 local function cancel_run(run)

@@ -6,7 +6,10 @@
 --          expect       the leg that the sender read before it decided what to do; the thread must still be at it
 --          base         the checkpoint to start from, if not the head
 --          pending      the questions that stay unanswered
---          ttl, key, leased
+--          ttl, keep    ms after which to delete the thread: once its run has ended, and once it stopped unfinished
+--          seize        take the thread even from a live coordinator; for runs that LangGraph decides who runs
+--          relay        also send chunks to the coordinator, in order with outcomes
+--          key, leased  an idempotency key; whether the thread's key space is leased
 -- Reply  'opened', events so far, checkpoints so far, the checkpoint to start from ('' if none)
 --        'repeated', run id, events before its leg    the idempotency key was used before; nothing written
 --        'busy' | 'full'                              nothing written
@@ -18,7 +21,9 @@ function verbs.open_run(id, leg, thread, text)
   if first then return { 'repeated', string.match(first, '(%w+) (%d+)') } end
   if out_of_memory then return { 'full' } end
   if options.expect and options.expect ~= (latest and latest.leg or '') then return { 'busy' } end
-  if latest and ACTIVE[latest.status] and (latest.carrier or not has_lapsed(latest.owner)) then return { 'busy' } end
+  if latest and ACTIVE[latest.status] and (latest.carrier or not (options.seize or has_lapsed(latest.owner))) then
+    return { 'busy' }
+  end
 
   local run = latest
   if latest and latest.id == id then
@@ -30,7 +35,8 @@ function verbs.open_run(id, leg, thread, text)
     run = { id = id, flow = options.flow, kind = options.kind, made = now, open = 0, sleeps = 0, order = 0, events = options.events and 0 or nil }
     runs[id] = run
   end
-  run.leg, run.leg_start, run.pending, run.ttl = leg, run.events, options.pending, options.ttl
+  run.leg, run.leg_start, run.pending = leg, run.events, options.pending
+  run.ttl, run.keep, run.relay = options.ttl, options.keep, options.relay
   local checkpoints, checkpoint = 0, ''
   if thread ~= '' then
     local state = redis_call('HMGET', key('thread', thread), 'count', 'head')

@@ -27,7 +27,10 @@ verbs.put_checkpoint = fenced(function(run, _, number, value)
   redis_call('HSET', key('thread', run.thread), number, value, 'head', number, 'count', number + 1)
 end)
 
-verbs.emit = fenced(function(run, _, kind, subject, payload) log(run, kind, subject, payload) end)
+verbs.emit = fenced(function(run, _, kind, subject, payload)
+  if run.relay and (kind == 'custom' or kind == 'messages') then send(run.owner, 'chunk', run.id, kind, payload) end
+  log(run, kind, subject, payload)
+end)
 
 -- keep_events: log events from now on, if the run did not. Replies 'kept' and how many there are so far.
 verbs.keep_events = fenced(function(run)
