@@ -40,7 +40,8 @@ local function pass(fence)
   end
   local run = get_run(parts[2])
   if not run or run.erased then return nil, 'gone' end
-  if run.over then return nil, 'cancelled' end
+  -- A coordinator whose run was finished by another is told so, since there is a result to attach to.
+  if run.over then return nil, run.status == 'done' and not run.deleted and 'superseded' or 'cancelled' end
   if parts[3] ~= '' then
     local call = get_call(parts[1])
     if call and call.status == 'running' and call.attempt == tonumber(parts[4]) then return run, call end
