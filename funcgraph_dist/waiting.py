@@ -10,10 +10,11 @@ import contextlib
 import contextvars
 import functools
 import os
+import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar, cast
 
 from greenlet import getcurrent, greenlet
@@ -119,8 +120,17 @@ def pause(seconds: float) -> None:
 
 
 @functools.cache
-def _borrowed_threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(4, "funcgraph-read")
+def _borrowed_threads() -> queue.SimpleQueue[Callable[[], None]]:
+    """Daemon threads: the exit of the process would wait for an executor's, for as long as Redis is away."""
+    work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            work.get()()
+
+    for _ in range(4):
+        threading.Thread(target=serve, name="funcgraph-read", daemon=True).start()
+    return work
 
 
 os.register_at_fork(after_in_child=_borrowed_threads.cache_clear)
@@ -128,7 +138,11 @@ os.register_at_fork(after_in_child=_borrowed_threads.cache_clear)
 
 def off_loop(function: Callable[[], T]) -> T:
     """Make a short blocking call, on a borrowed thread if it would block an event loop."""
-    return result(_borrowed_threads().submit(function)) if on_loop() else function()
+    if not on_loop():
+        return function()
+    future: Future[T] = Future()
+    _borrowed_threads().put(functools.partial(_fill, future, function))
+    return result(future)
 
 
 def in_thread(function: Callable[[], T], name: str) -> Future[T]:

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import waiting
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError, ThreadBusyError
@@ -51,6 +51,7 @@ class Holder:
     is_leaf = False  # whether its pool cannot give up a slot, so that it may not have children
     may_sleep = False
     sleeps = 0
+    extra: dict[str, Any] | None = None  # recorded with a started run; see hooks.describe_call
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
@@ -97,6 +98,7 @@ class Board:
         self._next_audit = 0.0
         self._suspects: dict[Ledger, list[int]] = {}
         self._unserved: set[tuple[bytes, bytes]] = set()
+        self._missed: set[bytes] = set()  # calls that Redis has once said it does not have
         self._sample = random.Random().sample
         link.handlers |= {b"outcome": self._on_outcome, b"stop": self._on_stop, b"audited": self._on_audited}
         link.on_tick.append(self._audit)
@@ -128,6 +130,7 @@ class Board:
             self._suspects[ledger] = (
                 calls if len(calls) <= _AUDIT_SAMPLE else [calls[0], *self._sample(calls, _AUDIT_SAMPLE)]
             )
+        self._missed = {call_id for call_id in list(self._missed) if call_id.rpartition(b".")[0] in self.ledgers}
         runs = {prefix.partition(b"-")[0] for prefix in list(self.ledgers)}
         self._unserved = {pair for pair in list(self._unserved) if pair[0] in runs}
 
@@ -151,6 +154,8 @@ class Board:
             if all(queue != warned for _, warned in list(self._unserved)):
                 warn_unserved(queue.decode())
             self._unserved.add((run_id, queue))
+        elif ledger and finding == b"missing" and call_id not in self._missed:
+            self._missed.add(call_id)  # the audit may have overtaken the call; a later one will tell
         elif ledger and finding == b"missing":
             ledger.scope.holder.stop(stop_error("gone", run_id.decode()))
         elif ledger and self._suspects.pop(ledger, None):

@@ -82,10 +82,12 @@ class Job(Holder):
                 if self.threads:
                     self.threads.enter(wait=False)
         self.journal.write("finish", self._worker_id, how, payload, round(delay * 1000))
+        self._jobs.last_report = self.fence
         self.close()
 
     def fail(self, error: BaseException) -> None:
-        self.finish("failed", self.journal.stow(codec.dumps_error(error)))
+        if not self.finished:
+            self.finish("failed", self.journal.stow(codec.dumps_error(error)))
 
     def close(self) -> None:
         super().close()
@@ -140,6 +142,7 @@ class Jobs:
         self.waiting: dict[str, Counter[int]] = defaultdict(Counter)  # by kind of slot, then by depth
         self.deliver: Callable[[Job], None] | None = None  # set by a worker
         self.draining = False
+        self.last_report = self._last_written = ""  # fences
         self._local_threads: Threads | None = None
         link.handlers |= {b"job": self._on_job, b"seated": self._on_seated}
         link.on_tick.append(self._reconcile)
@@ -151,12 +154,22 @@ class Jobs:
         The deepest waiting attempt's children are always taken, so the work goes on, on a bounded number of threads.
         A worker that is shutting down takes nothing but what its waiting attempts may need.
         """
-        depths = {kind: +counts for kind, counts in self.waiting.items()}
+        with self.lock:
+            depths = {kind: +counts for kind, counts in self.waiting.items()}
         floors = {kind: max(counts) + 1 for kind, counts in depths.items() if counts.total() >= _MOST_WAITING[kind]}
         if self.draining:
             least = min((min(counts) + 1 for counts in depths.values() if counts), default=_NO_DEPTH)
             floors |= {kind: max(least, floors.get(kind, 0)) for kind in ("sync", "async")}
         return json.dumps(floors) if floors else ""
+
+    def send_floors(self) -> None:
+        with self.lock:  # or older floors could be sent after newer ones
+            self.link.send(("set_floors", self.floors()))
+
+    def flush(self) -> None:
+        """Wait until Redis has every outcome, however long it is away. With none to write, do not wait for it."""
+        if self.last_report != self._last_written:
+            self.link.request()
 
     def serve_locally(self) -> str:
         """The queue of the calls that run in this process, by object. They are admitted like any others."""
@@ -208,7 +221,9 @@ class Jobs:
         for job in list(self.live.values()):
             if job.loop and job.loop.is_closed():
                 job.finish("cancelled")
-        self.link.send(("reconcile", cursor, " ".join(list(self.live))))
+        report = self.last_report
+        written = self.link.outbox.request(("reconcile", cursor, " ".join(list(self.live))))
+        written.add_done_callback(lambda _: setattr(self, "_last_written", report))
 
     def _on_forgotten(self) -> None:
         for job in list(self.live.values()):

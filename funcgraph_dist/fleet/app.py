@@ -10,6 +10,7 @@ from celery.concurrency.prefork import TaskPool as Prefork
 from funcgraph_dist import settings
 from funcgraph_dist.calls.executors import SYNC_SLOTS
 from funcgraph_dist.errors import StorageError
+from funcgraph_dist.fleet import keeper, logs
 from funcgraph_dist.fleet.pool import Pool
 from funcgraph_dist.fleet.worker import WorkerStep
 from funcgraph_dist.storage import link as links
@@ -33,7 +34,7 @@ def new_app(transport: str) -> Any:
 
 
 app = new_app("funcgraph_dist.fleet.transport:Transport")
-app.conf.imports = settings.imports()
+app.conf.update(imports=settings.imports(), worker_log_format=logs.FORMAT, worker_task_log_format=logs.FORMAT)
 
 
 def _prepare_worker(sender: Any, **_: Any) -> None:
@@ -43,6 +44,7 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
     try:
         if settings.current().embedded:
             raise StorageError("A worker needs a real Redis. Set FUNCGRAPH_REDIS_URL, as in redis://localhost:6379/0.")
+        keeper.describe(settings.current())
         links.current()
     except (StorageError, ValueError) as error:
         raise SystemExit(str(error)) from None  # Celery would only log any other exception, and go on
@@ -56,3 +58,5 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
 
 
 signals.worker_init.connect(_prepare_worker)
+signals.after_setup_logger.connect(logs.add_context)
+signals.after_setup_task_logger.connect(logs.add_context)

@@ -4,8 +4,8 @@ It renews only while its parent is alive and not stopped, and ends the lease at 
 """
 
 import contextlib
-import dataclasses
 import json
+import logging
 import os
 import select
 import signal
@@ -20,25 +20,43 @@ from funcgraph_dist.storage import connect, script
 from funcgraph_dist.storage.keys import Keys
 from funcgraph_dist.storage.link import Link
 
+logger = logging.getLogger("funcgraph_dist")
 
-def start(link: Link) -> "subprocess.Popen[bytes]":
-    keeper = subprocess.Popen(
-        [sys.executable, __file__], stdin=subprocess.PIPE, env=os.environ | {"PYTHONSAFEPATH": "1"}
-    )
-    assert keeper.stdin
-    # Through a pipe, since a command line would show the password to other users.
-    keeper.stdin.write(
-        json.dumps([os.getpid(), link.id, dataclasses.asdict(link.settings)], default=os.fspath).encode() + b"\n"
-    )
-    keeper.stdin.flush()
-    return keeper
+
+class Keeper:
+    def __init__(self, link: Link) -> None:
+        self._orders = f"{json.dumps([os.getpid(), link.id])}\n{describe(link.settings)}\n".encode()
+        self._start()
+
+    def _start(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, __file__], stdin=subprocess.PIPE, env=os.environ | {"PYTHONSAFEPATH": "1"}
+        )
+        assert self._process.stdin
+        self._process.stdin.write(self._orders)  # a command line would show the password to other users
+        self._process.stdin.flush()
+
+    def revive(self) -> None:
+        if (code := self._process.poll()) is not None:
+            logger.warning("The process that renews this worker's lease ended with %s. Starting another.", code)
+            self._start()
+
+
+def describe(settings: Settings) -> str:
+    try:
+        return json.dumps(vars(settings), default=os.fspath)
+    except TypeError:
+        raise ValueError(
+            "A worker shares its redis_options with the process that renews its lease, so they cannot hold objects. "
+            "Give configure() only strings, numbers, booleans and paths."
+        ) from None
 
 
 def _keep() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # sent to the whole group, yet the worker still has tasks to finish
-    pid, process_id, fields = json.loads(sys.stdin.readline())
-    chosen = Settings(**fields)
+    pid, process_id = json.loads(sys.stdin.readline())
+    chosen = Settings(**json.loads(sys.stdin.readline()))
     period = chosen.lease_seconds / 5
     pool = connect.new_pool(chosen, socket_timeout=max(1, period), socket_connect_timeout=max(1, period))
 
@@ -55,9 +73,11 @@ def _keep() -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         # The pipe closes when the parent dies, unless children that it forked still hold it.
-        while os.getppid() == pid and not select.select([sys.stdin], [], [], period)[0]:
+        while os.getppid() == pid:
             if parent.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 send("renew")
+            if select.select([sys.stdin], [], [], period)[0]:
+                break
     send("lapse")
 
 

@@ -43,6 +43,10 @@ class Pool(BasePool):  # type: ignore[misc]
         def run() -> None:
             try:
                 trace()
+            except BaseException as error:  # from Celery's own steps, maybe before the task could start and report
+                if job:
+                    job.fail(error)
+                raise
             finally:
                 self._unfinished.discard(trace)
 
@@ -57,6 +61,7 @@ class Pool(BasePool):  # type: ignore[misc]
     def on_stop(self) -> None:
         while self._unfinished:
             time.sleep(0.02)
+        self._jobs.flush()
 
     def _get_info(self) -> dict[str, Any]:
         return {**super()._get_info(), "threads": threading.active_count()}

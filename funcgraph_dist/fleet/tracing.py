@@ -1,5 +1,7 @@
 """Each task as a Celery task of its own name, so that a job passes through Celery's `Request` and tracer."""
 
+import logging
+import time
 from typing import Any
 
 from celery import Task
@@ -8,9 +10,11 @@ from celery.exceptions import Ignore, Retry
 from funcgraph_dist.calls import registry
 from funcgraph_dist.calls.jobs import HandedBack, Job, Jobs
 from funcgraph_dist.calls.pausing import Paused
-from funcgraph_dist.errors import FuncgraphError
+from funcgraph_dist.errors import FuncgraphError, StorageError
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.records import fault_error
+
+logger = logging.getLogger("funcgraph_dist")
 
 
 class Message:
@@ -27,6 +31,7 @@ class Message:
             "root_id": run_id,
             "retries": job.failures,
             "fence": job.fence,
+            "thread": job.journal.thread,
         }
         self.delivery_info = {"exchange": "", "routing_key": job.lane["queue"]}
         self.payload: tuple[list[Any], dict[str, Any], dict[str, Any]]
@@ -45,8 +50,18 @@ def celery_task(identity: str) -> Any:
     return type(identity, (Task,), options | {"run": staticmethod(_run), "__module__": __name__})()
 
 
+def _link() -> links.Link:
+    """A child of the prefork pool connects at its first job, and Redis may be away just then."""
+    while True:
+        try:
+            return links.current()
+        except StorageError as error:
+            logger.warning("%s Waiting for it to come back.", error)
+            time.sleep(1)
+
+
 def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
-    link = links.current()
+    link = _link()
     jobs = link.part(Jobs)
     job = jobs.live.get(fence)
     if job is None and not message:
@@ -61,12 +76,13 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
         raise fault_error("unknown", job.spec.task)
     except (Paused, HandedBack):
         raise Ignore from None
-    except Exception as error:
+    except BaseException as error:
         if job.verdict == "retry":
             raise Retry(exc=error) from error
         job.fail(error)
-        raise
-    except BaseException as error:  # Celery would take SystemExit as its own cue to stop
+        if isinstance(error, Exception) and not isinstance(error, MemoryError):
+            raise
+        # Celery would take SystemExit or MemoryError as its own cue to stop.
         raise FuncgraphError(f"'{job.spec.task}' raised {error!r}.") from error
     finally:
         if message:

@@ -4,7 +4,6 @@ It carries control messages, events and ordinary Celery tasks. Jobs of ours do n
 script appends each to the stream of the worker that it has chosen.
 """
 
-import json
 import logging
 from queue import Empty
 from typing import Any
@@ -47,7 +46,7 @@ class Channel(stock.Channel):
     def _brpop_read(self, **options: Any) -> Any:
         try:
             return super()._brpop_read(**options)
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             logger.error("Dropped a queue entry that is not a Celery message: %r", error)
             raise Empty from None
 

@@ -16,10 +16,12 @@ from funcgraph_dist.calls.executors import ASYNC_SLOTS
 from funcgraph_dist.calls.jobs import HandedBack, Job, Jobs
 from funcgraph_dist.calls.registry import Runnable
 from funcgraph_dist.errors import RunCancelledError
-from funcgraph_dist.fleet import keeper, tracing
+from funcgraph_dist.fleet import tracing
+from funcgraph_dist.fleet.keeper import Keeper
 from funcgraph_dist.fleet.pool import Pool
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.keys import FORMAT
+from funcgraph_dist.storage.records import fault_error
 
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -35,6 +37,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._known: set[str] = set()
         self._offered = ""
         self._in_pool: set[Job] = set()
+        self._dropped: set[Job] = set()
         self.ready = threading.Event()
         worker.funcgraph = self
         for kind, runnable in registry.registered():
@@ -56,7 +59,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _join(self) -> None:
         link = self._link
         if not link.settings.embedded:
-            self._keeper = keeper.start(link)
+            link.on_tick.append(Keeper(link).revive)
         self._jobs.deliver = self._deliver
         registry.on_register.append(self._learn)
         link.on_close.append(lambda: registry.on_register.remove(self._learn))
@@ -69,7 +72,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._offered = ""
         for kind, runnable in registry.registered():
             self._learn(kind, runnable)
-        self._link.send(("set_floors", self._jobs.floors()))
+        self._jobs.send_floors()
         self.offer()
 
     def offer(self) -> None:
@@ -105,7 +108,9 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._link.send(("know", task.name))
 
     def _deliver(self, job: Job) -> None:
-        if self._jobs.draining and job.depth < json.loads(self._jobs.floors())[job.lane["kind"]]:
+        if job.spec.task not in self._known:  # admission chose this worker by the lane, so the two disagree
+            job.fail(fault_error("corrupt", job.lane["task"]))
+        elif self._jobs.draining and job.depth < json.loads(self._jobs.floors())[job.lane["kind"]]:
             job.finish("returned")
         elif self._is_default:
             self._consume(job)
@@ -130,18 +135,19 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _on_tick(self) -> None:
         self.offer()
-        for job in list(self._in_pool):
-            if job.finished:
-                self._in_pool.discard(job)
-            elif job.call_id not in state.requests:  # a stock pool drops what is queued when the broker reconnects
-                job.finish("returned")
+        self._in_pool -= {job for job in list(self._in_pool) if job.finished}
+        # A stock pool drops what is queued when the broker reconnects. Celery also forgets a job just before it
+        # reports on it, so only one that is missing twice was dropped.
+        earlier, self._dropped = self._dropped, {j for j in list(self._in_pool) if j.call_id not in state.requests}
+        for job in earlier & self._dropped:
+            job.finish("returned")
 
     def _drain(self, **_: Any) -> None:
         """Take no new work. Started runs may last for hours, so they move to another worker; their calls carry on."""
         if self._jobs.draining:
             return
         self._jobs.draining = True
-        self._link.send(("set_floors", self._jobs.floors()))
+        self._jobs.send_floors()
         for job in list(self._jobs.live.values()):
             if job.depth == 0:
                 job.finish("returned")

@@ -43,8 +43,9 @@ def new_pool(settings: Settings, **overrides: Any) -> redis.ConnectionPool:
     try:
         parts = urlsplit(settings.redis_url or "")
         if parts.scheme in _SENTINEL_SCHEMES:
-            return _sentinel_pool(settings, overrides)
-        pool = redis.ConnectionPool(**_options(settings.redis_url or "", settings, overrides))
+            pool = _sentinel_pool(settings, overrides)
+        else:
+            pool = redis.ConnectionPool(**_options(settings.redis_url or "", settings, overrides))
         pool.connection_class(**pool.connection_kwargs)  # finds unknown options now
     except (ValueError, TypeError, redis.RedisError):
         # The parser's own message may quote part of the password.
@@ -82,8 +83,11 @@ def _sentinel_pool(settings: Settings, overrides: dict[str, Any]) -> redis.Conne
     sentinels = [
         (each.hostname or "", each.port or 26379) for each in (urlsplit(f"//{host}") for host in hosts.split(","))
     ]
-    quick = {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": options["retry"]}
-    manager = redis.Sentinel(sentinels, sentinel_kwargs=quick | options.pop("sentinel_kwargs", {}))
+    # The sentinels share the primary's TLS options, but have a login of their own.
+    theirs = {name: value for name, value in options.items() if name.startswith("ssl") or name in ("retry", "protocol")}
+    theirs |= {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    theirs |= {"socket_timeout": 1, "socket_connect_timeout": 1, **options.pop("sentinel_kwargs", {})}
+    manager = redis.Sentinel(sentinels, sentinel_kwargs=theirs)
     return redis.SentinelConnectionPool(service, manager, **options)
 
 
@@ -132,6 +136,11 @@ def unusable(settings: Settings, error: Exception) -> StorageError:
     )
 
 
+def _is_lasting(error: redis.RedisError) -> bool:
+    """Whether waiting cannot help. A script that broke off has also made some writes, so it must not be sent again."""
+    return isinstance(error, redis.DataError) or str(error).startswith(("WRONGTYPE", "user_script:"))
+
+
 class Patience:
     """Repeats an action for as long as Redis is away, and says so now and then."""
 
@@ -146,7 +155,7 @@ class Patience:
             try:
                 return action()
             except redis.RedisError as error:
-                if self.exhausted or "WRONGTYPE" in str(error):
+                if self.exhausted or _is_lasting(error):
                     raise unusable(self._settings, error) from None
                 if time.monotonic() >= self._next_warning:
                     self._next_warning = time.monotonic() + 15

@@ -15,7 +15,7 @@ from funcgraph_dist import settings, waiting
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.storage import connect, script
 from funcgraph_dist.storage.keys import Keys
-from funcgraph_dist.storage.outbox import Op, Outbox
+from funcgraph_dist.storage.outbox import LAST, Op, Outbox
 
 T = TypeVar("T")
 logger = logging.getLogger("funcgraph_dist")
@@ -47,7 +47,8 @@ class Link:
             script.run(self._writer, self.keys.prefix, self._header())
         except redis.RedisError as error:
             raise connect.unusable(chosen, error) from None
-        self.outbox = Outbox(self._apply, min(1.0, chosen.lease_seconds / 5), lambda: _notify(self.on_tick))
+        period = min(1.0, chosen.lease_seconds / 5)
+        self.outbox = Outbox(self._apply, period, lambda: _notify(self.on_tick), self._writer.disconnect)
         self.send = self.outbox.send
         threading.Thread(target=self._listen, name="funcgraph-listener", daemon=True).start()
 
@@ -76,8 +77,9 @@ class Link:
         if self.outbox.closed:
             return
         _notify(self.on_close)
-        waiting.wait(self.outbox.request(("leave",)), 2)
+        waiting.wait(self.outbox.request(LAST), 2)
         self.outbox.closed = self._patience.exhausted = True
+        self._pool.disconnect(inuse_connections=False)  # each of the others is closed by the thread that uses it
 
     def _header(self) -> list[Any]:
         time, _, sequence = self.cursor.partition(b"-")
@@ -116,10 +118,10 @@ class Link:
             while not self.outbox.closed:
                 for _, entries in self._patience(receive) or ():
                     self._handle(entries)
+            connection.disconnect()
         except StorageError:
             if not self.outbox.closed:
                 raise
-        self._pool.disconnect()
 
     def _handle(self, entries: list[Any]) -> None:
         for entry_id, (kind, *fields) in entries:

@@ -17,6 +17,7 @@ from funcgraph_dist.errors import StorageError
 Op: TypeAlias = tuple[Any, ...]  # a verb's name, then its arguments
 logger = logging.getLogger("funcgraph_dist")
 
+LAST: Op = ("leave",)  # it closes the outbox, since any later write would register the process again
 _MOST_OPS = 250
 
 
@@ -26,10 +27,17 @@ class _Request(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, apply: Callable[[list[Any]], list[Any]], period: float, on_tick: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        apply: Callable[[list[Any]], list[Any]],
+        period: float,
+        on_tick: Callable[[], None],
+        on_end: Callable[[], None],
+    ) -> None:
         self._apply = apply
         self._period = period
         self._on_tick = on_tick
+        self._on_end = on_end
         # SimpleQueue alone is safe to use from signal handlers and finalizers.
         self._queue: queue.SimpleQueue[Op | _Request] = queue.SimpleQueue()
         self.send: Callable[[Op], None] = self._queue.put
@@ -51,6 +59,7 @@ class Outbox:
         while not self.closed:
             self._send_batch()
         self._refuse_the_rest()
+        self._on_end()
 
     def _send_batch(self) -> None:
         ops, requests = self._gather()
@@ -62,6 +71,8 @@ class Outbox:
             failure = error
             if not self.closed:
                 logger.exception("A batch of writes to Redis failed.")
+        if ops and ops[-1] is LAST:
+            self.closed = True
         for index, reply in replies.items():
             if reply[:1] == [b"error"] and not any(index == at for at, _ in requests):
                 logger.error("Redis could not apply %r: %r", ops[index][0], reply[1])
@@ -92,10 +103,16 @@ class Outbox:
                 ops += item.ops
             else:
                 ops.append(item)
-            # A blob may be 128 MB, and Redis drops a client whose command passes 1 GB.
-            full = len(ops) >= _MOST_OPS or (ops and ops[-1][0] == "put_blob" and len(ops[-1][-1]) > 2**20)
-            item = None if full or self._queue.empty() else self._queue.get()
+            # A value may be 128 MB, and Redis drops a client whose command passes 1 GB.
+            full = len(ops) >= _MOST_OPS or (ops and type(last := ops[-1][-1]) is bytes and len(last) > 2**20)
+            item = None if full or (ops and ops[-1] is LAST) else self._take()
         return ops, requests
+
+    def _take(self) -> Op | _Request | None:
+        try:
+            return self._queue.get_nowait()
+        except queue.Empty:
+            return None
 
     def _round_trip(self, ops: list[Op]) -> dict[int, list[bytes]]:
         if not ops:
@@ -114,6 +131,6 @@ class Outbox:
         return replies
 
     def _refuse_the_rest(self) -> None:
-        while not self._queue.empty():
-            if isinstance(item := self._queue.get(), _Request):
+        while (item := self._take()) is not None:
+            if isinstance(item, _Request):
                 item.reply.set_exception(StorageError("The connection to Redis was closed by configure() or by exit."))

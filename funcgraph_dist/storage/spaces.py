@@ -29,9 +29,10 @@ class InSpace:
             return link, link.part(_Leases).space_of(self)
         if not settings.has_url():
             name = type(self).__name__
+            twin = name.replace("Checkpoint", "").replace("Redis", "InMemory")
             raise StorageError(
                 f"{name} has no Redis to keep its data in. Set FUNCGRAPH_REDIS_URL or call configure(redis_url=). "
-                f"To keep nothing, use {name.replace('Redis', 'InMemory')}() or the URL memory://."
+                f"To keep nothing, use {twin}() or the URL memory://."
             )
         return links.current(), SHARED
 
