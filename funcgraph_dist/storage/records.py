@@ -62,6 +62,7 @@ class Spec(NamedTuple):
     kwargs: dict[str, bytes] = {}  # noqa: RUF012
     extra: dict[str, Any] | None = None
     origin: int = -1  # the branch that started its branch, if that one had made a call
+    after: int = 0  # the order of the latest outcome that the caller had seen
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
