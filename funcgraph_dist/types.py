@@ -2,12 +2,12 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypedDict, TypeVar
 
-from funcgraph_dist.errors import RemoteError, SerializationError, UnknownTaskError
+from funcgraph_dist.errors import SerializationError, UnknownTaskError
 
 START = "__start__"
 END = "__end__"
@@ -18,6 +18,7 @@ CONFIG_KEY_CALL = "__pregel_call"
 CONFIG_KEY_RUNTIME = "__pregel_runtime"
 
 Config: TypeAlias = dict[str, Any]
+AnyConfig: TypeAlias = Mapping[str, Any]  # what users may pass: to type checkers, a RunnableConfig is not a dict
 StreamWriter: TypeAlias = Callable[[Any], None]
 StreamMode: TypeAlias = Literal["values", "updates", "custom", "messages", "tasks", "checkpoints", "debug"]
 Durability: TypeAlias = Literal["sync", "async", "exit"]
@@ -28,6 +29,19 @@ ContextT = TypeVar("ContextT")
 OutputT = TypeVar("OutputT")
 
 _MOST_SECONDS = 100 * 365 * 86400  # keeps every deadline, in milliseconds, exact inside Lua
+
+
+class RunnableConfig(TypedDict, total=False):
+    """Annotates a `config` parameter without LangChain installed. LangChain's class of this name does as well."""
+
+    configurable: dict[str, Any]
+    metadata: dict[str, Any]
+    tags: list[str]
+    max_concurrency: int | None
+    recursion_limit: int
+    callbacks: Any
+    run_name: str
+    run_id: Any
 
 
 def to_seconds(value: Any, what: str, *, zero: bool = False) -> float:
@@ -63,7 +77,7 @@ _LIKELY_BUGS = (
 def default_retry_on(error: Exception) -> bool:
     """Retry what may pass, such as a lost connection or an HTTP 5xx, and not what looks like a bug."""
     for module, name in (("httpx", "HTTPStatusError"), ("requests", "HTTPError")):
-        if isinstance(error, getattr(sys.modules.get(module), name, RemoteError)):
+        if isinstance(error, getattr(sys.modules.get(module), name, ())):
             return 500 <= getattr(getattr(error, "response", None), "status_code", 500) < 600
     return isinstance(error, ConnectionError) or not isinstance(error, _LIKELY_BUGS)
 
@@ -95,6 +109,13 @@ class RetryPolicy:
                 "RetryPolicy.retry_on must be an exception class, a sequence of them or a function, "
                 f"not {self.retry_on!r}."
             )
+
+    # LangGraph's is a named tuple, and programs derive one policy from another with these.
+    def _replace(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def _asdict(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def error_classes(self) -> tuple[type[Exception], ...] | None:
@@ -158,6 +179,16 @@ class Command:
     """Input that resumes a paused run: one answer, or a dict of answers by interrupt id."""
 
     resume: Any = None
+    update: Any = field(default=None, repr=False)
+    goto: Any = field(default=(), repr=False)
+    graph: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.update is not None or self.goto or self.graph is not None:
+            raise TypeError(
+                "This Command takes only resume=. To steer a StateGraph with update=, goto= or graph=, change the "
+                "import to langgraph.types.Command. To change an entrypoint's thread, use update_state()."
+            )
 
 
 @dataclass(slots=True)
@@ -180,7 +211,7 @@ class ExecutionInfo:
     node_first_attempt_time: float | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)  # with slots, `Runtime[Context](...)` would fail
 class Runtime(Generic[ContextT]):
     """What a body or a task can ask about the run that it is part of."""
 
@@ -191,6 +222,7 @@ class Runtime(Generic[ContextT]):
     cancelled: Callable[[], bool] = field(default=lambda: False)
     previous: Any = None
     execution_info: ExecutionInfo | None = None
+    server_info: None = None  # as in LangGraph, anywhere but on its own server
 
     def override(self, **changes: Any) -> Self:
         return replace(self, **changes)

@@ -11,13 +11,14 @@ from types import CodeType
 from typing import Any
 
 from funcgraph_dist import codec
+from funcgraph_dist.calls import policies
 from funcgraph_dist.types import Seconds, TimeoutPolicy, check_name
 
 # A parameter with one of these names is filled in, unless it has a default and is annotated as something else.
 _INJECTED = {
-    "config": r"\b(Runnable)?Config\b",
-    "writer": r"StreamWriter|Callable",
-    "store": r"Store\b",
+    "config": r"\bRunnableConfig\b",
+    "writer": r"(?<!asyncio\.)(?<!streams\.)\bStreamWriter\b|Callable\[\[(typing\.)?Any\], None",
+    "store": r"\b(Base|Redis|InMemory)Store\b",
     "runtime": "",
     "previous": "",
 }
@@ -37,7 +38,8 @@ class Function:
             inner = inner.func
         named = inner if hasattr(inner, "__qualname__") else type(inner)
         self.name = name or named.__name__
-        self.module = codec.module_name(getattr(named, "__module__", None) or "builtins")
+        module = getattr(named, "__module__", None)
+        self.module = codec.module_name(module or "builtins")
         self.identity = f"{self.module}.{named.__qualname__}" + (f":{name}" if name else "")
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         self.importable = (
@@ -45,7 +47,7 @@ class Function:
             and (not hasattr(func, "__self__") or inspect.ismodule(func.__self__))
             and "<" not in named.__qualname__
             and self.module != "__main__"
-            and named.__module__ in sys.modules
+            and module in sys.modules
         )
         # Two closures of one name may hold different variables, so they share no results.
         self.cache_owner = self.identity if self.importable else f"{self.identity} {secrets.token_hex(8)}"
@@ -64,6 +66,8 @@ class Function:
 
 
 def _timeout_policy(timeout: Seconds | TimeoutPolicy | None) -> TimeoutPolicy | None:
+    if type(timeout).__name__ == "TimeoutPolicy":
+        policies.expect(timeout, TimeoutPolicy, "timeout")
     policy = timeout if isinstance(timeout, TimeoutPolicy) else TimeoutPolicy(run_timeout=timeout)
     return policy if policy.run_timeout or policy.idle_timeout else None
 

@@ -1,6 +1,7 @@
 """The retry and cache rules, as plain functions. Tasks and entrypoint bodies share them."""
 
 import random
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,9 +24,18 @@ def expect(value: Any, kind: type, option: str) -> None:
         return
     found = type(value)
     advice = f"Use {kind.__name__} from funcgraph_dist."
-    if found.__module__.startswith("langgraph"):
+    if isinstance(value, type) and issubclass(value, kind):
+        advice = f"Pass an instance, as in {value.__name__}(...)."
+    elif found.__module__.startswith("langgraph"):
         advice = f"Change the import: {kind.__name__} from funcgraph_dist, in place of {found.__module__}."
     raise TypeError(f"{option} cannot be a {found.__qualname__}. {advice}")
+
+
+def renamed(old: str, old_value: Any, new: str, new_value: Any, stacklevel: int) -> Any:
+    """The value of an option that LangGraph still takes under its former name."""
+    if old_value is not None:
+        warnings.warn(f"{old}= is deprecated. Use {new}=.", DeprecationWarning, stacklevel + 1)
+    return old_value if new_value is None else new_value
 
 
 def retry_policies(given: RetryPolicy | Sequence[RetryPolicy] | None) -> tuple[RetryPolicy, ...]:

@@ -44,8 +44,10 @@ def _fields(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, dict):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return vars(value) if hasattr(type(value), "model_fields") else None
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if hasattr(type(value), "model_fields"):  # a model often keeps its client in a private attribute
+        return {**vars(value), "__pydantic_private__": getattr(value, "__pydantic_private__", None)}
+    return None
 
 
 def _flatten(value: Any, where: str, *, split: int = 0, depth: int = 0) -> list[Any]:

@@ -3,11 +3,12 @@
 import inspect
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from funcgraph_dist.calls import registry
+from funcgraph_dist.calls.policies import renamed
 from funcgraph_dist.pregel.channels import EphemeralValue, LastValue
 from funcgraph_dist.pregel.graph import Pregel
 from funcgraph_dist.pregel.nodes import ChannelWrite, ChannelWriteEntry, PregelNode
@@ -31,6 +32,9 @@ class entrypoint:
     cache_policy: CachePolicy | None = None
     retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None
     timeout: Seconds | TimeoutPolicy | None = None
+    _: KW_ONLY
+    retry: InitVar[RetryPolicy | Sequence[RetryPolicy] | None] = None
+    config_schema: InitVar[type | None] = None
 
     @dataclass(frozen=True)
     class final(Generic[R, S]):
@@ -40,7 +44,9 @@ class entrypoint:
         value: R
         save: S
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, retry: Any, config_schema: Any) -> None:
+        self.retry_policy = renamed("retry", retry, "retry_policy", self.retry_policy, 3)
+        self.context_schema = renamed("config_schema", config_schema, "context_schema", self.context_schema, 3)
         if inspect.isfunction(self.checkpointer):
             raise TypeError(f"@entrypoint needs parentheses. Write @entrypoint() above '{self.checkpointer.__name__}'.")
 
@@ -107,9 +113,10 @@ def _resolve(annotation: Any, func: Callable[..., Any]) -> Any:
     if annotation is inspect.Signature.empty:
         return Any
     holder = SimpleNamespace(__annotations__={"it": annotation})
+    namespace = getattr(inspect.unwrap(func), "__globals__", {})
     try:
-        return typing.get_type_hints(holder, getattr(inspect.unwrap(func), "__globals__", {}), include_extras=True)[
-            "it"
-        ]
-    except NameError:  # a name that only type checkers see
+        return typing.get_type_hints(holder, namespace, include_extras=True)["it"]
+    except Exception as error:  # text that only type checkers, or people, can read
+        if isinstance(error, TypeError) and "entrypoint.final" in str(error):  # too few or too many types
+            raise
         return Any

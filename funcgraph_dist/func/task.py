@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
+from funcgraph_dist.calls.policies import renamed
 from funcgraph_dist.calls.task import Task
 from funcgraph_dist.types import CachePolicy, Limit, RetryPolicy, Seconds, TimeoutPolicy
 
@@ -13,6 +14,7 @@ T = TypeVar("T")
 class _Options(TypedDict, total=False):
     name: str | None
     retry_policy: RetryPolicy | Sequence[RetryPolicy] | None
+    retry: RetryPolicy | Sequence[RetryPolicy] | None
     cache_policy: CachePolicy | None
     timeout: Seconds | TimeoutPolicy | None
     queue: str | None
@@ -39,6 +41,8 @@ def task(func: Any = None, /, **options: Unpack[_Options]) -> Any:
 
     `priority` runs from -100 to 100, and higher goes first. With `local=True` it runs in its caller's process.
     """
+    given: dict[str, Any] = dict(options)
+    given["retry_policy"] = renamed("retry", given.pop("retry", None), "retry_policy", given.get("retry_policy"), 2)
     if func is None:
-        return lambda func: Task(func, **options)
-    return Task(func, **options)
+        return lambda func: Task(func, **given)
+    return Task(func, **given)

@@ -71,11 +71,11 @@ def drive(steps: Supersteps, begin: Callable[[], None], answered: Collection[str
             output = steps.run() if run else select(steps.current.values, steps.graph.output_channels)
         finally:
             steps.keep()
-        _close(holder, "done", _outcome(steps, output))
+        close(holder, "done", _outcome(steps, output))
         return Result(unwrap(output))
     except Paused as pause:
         if not pause.questions:
-            _close(holder, "sleeping", Outcome())
+            close(holder, "sleeping", Outcome())
             raise
         questions = pause.questions
     except BaseException as error:
@@ -100,7 +100,7 @@ def _pause(steps: Supersteps, questions: list[Question], answered: Collection[st
     asked = [[Value.stored(journal, each.value), each.id, Value.stored(journal, each.schema)] for each in questions]
     steps.emit("interrupt", [asked, output])
     outcome = _outcome(steps, output)._replace(questions=questions, error=refusal)
-    _close(steps.holder, "paused", outcome)
+    close(steps.holder, "paused", outcome)
     return result_of(journal, outcome)
 
 
@@ -141,7 +141,7 @@ def _ids(questions: Collection[Question]) -> str:
     return " ".join(each.id for each in questions)
 
 
-def _close(holder: Holder, status: str, outcome: Outcome) -> None:
+def close(holder: Holder, status: str, outcome: Outcome) -> None:
     journal = holder.journal
     for tries in itertools.count():
         with journal.link.part(News).expect(journal.run_id) as news:

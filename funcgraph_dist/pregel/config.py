@@ -20,6 +20,8 @@ def merge(*configs: Mapping[str, Any] | None) -> Config:
             if value is None:
                 continue
             if key in (CONF, "metadata"):
+                if not isinstance(value, Mapping):
+                    raise TypeError(f"config[{key!r}] must be a dict, not a {type(value).__name__}.")
                 merged[key].update(value)
             elif key == "tags":
                 merged[key] += [tag for tag in value if tag not in merged[key]]

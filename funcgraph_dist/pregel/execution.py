@@ -20,11 +20,11 @@ from funcgraph_dist.storage.value import Value
 from funcgraph_dist.types import PREVIOUS
 
 if TYPE_CHECKING:
-    from funcgraph_dist.pregel.graph import Pregel
+    from funcgraph_dist.pregel.definition import Graph
     from funcgraph_dist.pregel.supersteps import Supersteps
 
 
-def node_scope(graph: "Pregel", record: str, step: int, node: str) -> str:
+def node_scope(graph: "Graph", record: str, step: int, node: str) -> str:
     """An only node's name is left out, so that a renamed entrypoint can still be resumed."""
     return scope_of(f"{record}/{step}/{node if len(graph.nodes) > 1 else ''}")
 

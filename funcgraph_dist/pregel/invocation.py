@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from funcgraph_dist import codec, waiting
-from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist.calls.context import find_scope
 from funcgraph_dist.calls.log import Log
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import SerializationError
@@ -21,10 +21,10 @@ from funcgraph_dist.storage.events import News, too_old
 from funcgraph_dist.storage.journal import Journal, encode
 from funcgraph_dist.storage.records import pack, unpack
 from funcgraph_dist.storage.saver import RedisSaver, Thread
-from funcgraph_dist.types import CONF, Chunk, Command, Config, Durability
+from funcgraph_dist.types import CONF, AnyConfig, Chunk, Command, Config, Durability
 
 if TYPE_CHECKING:
-    from funcgraph_dist.pregel.graph import Pregel
+    from funcgraph_dist.pregel.definition import Graph
 
 
 class Invocation:
@@ -35,6 +35,7 @@ class Invocation:
     events = 0  # logged before it
     ns: tuple[str, ...] = ()
     finished = False  # whether there is nothing to run
+    result: Result  # once its stream has ended
 
     def run(self) -> Result:
         raise NotImplementedError
@@ -45,8 +46,9 @@ class Invocation:
     def stream(self, modes: set[str], *, subgraphs: bool) -> Generator[Chunk, None, None]:
         """Run beside the caller, who reads the log at any pace: chunks that nobody has read wait in Redis."""
         if self.finished:
+            self.result = self.run()
             if "values" in modes:
-                yield Chunk("", "values", self.run().value, ())
+                yield Chunk("", "values", self.result.value, ())
             return
         journal, stash = self.journal, self.log.stash if self.log else None
         chunks = streams.Chunks(journal, modes, subgraphs=subgraphs, ns=self.ns, stash=stash)
@@ -63,7 +65,7 @@ class Invocation:
             if not future.done():
                 self.abandon(cause)
             raise
-        future.result()
+        self.result = future.result()
 
     def _has_read_all(self, seen: int) -> bool:
         run = self.journal.run()
@@ -73,12 +75,19 @@ class Invocation:
 
 
 def open_invocation(
-    graph: "Pregel", input: Any, config: Config | None, context: Any, durability: Durability | None, *, streaming: bool
+    graph: "Graph",
+    input: Any,
+    config: AnyConfig | None,
+    context: Any,
+    durability: Durability | None,
+    *,
+    streaming: bool,
 ) -> Invocation:
     if durability is not None and durability not in get_args(Durability):
         raise ValueError(f"durability must be 'sync', 'async' or 'exit', not {durability!r}.")
+    opening.check_input(input)
     merged = merge(graph.config, config)
-    if caller := CURRENT.get():
+    if caller := find_scope():
         # With its own checkpointer and a thread that the caller is not writing, it is a run of its own.
         thread_id = merged[CONF].get("thread_id")
         own = not caller.frame.checkpointed or str(thread_id) != caller.frame.thread_id
@@ -90,7 +99,7 @@ def open_invocation(
 class _Coordinated(Invocation):
     def __init__(
         self,
-        graph: "Pregel",
+        graph: "Graph",
         input: Any,
         config: Config,
         context: Any,
@@ -131,7 +140,7 @@ class _Coordinated(Invocation):
         closing.abandon(self._leg, cause)
 
 
-def update_state(graph: "Pregel", config: Config, plan: opening.Plan) -> Checkpoint:
+def update_state(graph: "Graph", config: Config, plan: opening.Plan) -> Checkpoint:
     """An update is a run of its own, so it takes the thread as new input would, and executes nothing."""
     invocation = _Coordinated(graph, plan, config, None, None, streaming=False)
     invocation.run()
@@ -142,7 +151,7 @@ class _Nested(Invocation):
     """Shares its caller's run, and counts as one of the caller's calls."""
 
     def __init__(
-        self, graph: "Pregel", input: Any, config: Config, context: Any, caller: Scope, *, streaming: bool
+        self, graph: "Graph", input: Any, config: Config, context: Any, caller: Scope, *, streaming: bool
     ) -> None:
         if isinstance(input, Command):
             raise RuntimeError(

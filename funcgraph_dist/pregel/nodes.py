@@ -20,8 +20,11 @@ class ChannelWriteEntry(NamedTuple):
 
 
 class ChannelWrite:
-    def __init__(self, writes: Sequence[ChannelWriteEntry]) -> None:
+    def __init__(self, writes: Sequence[ChannelWriteEntry], *, tags: Sequence[str] | None = None) -> None:
         self.writes = list(writes)
+        self.tags = tags
+        for entry in self.writes:
+            policies.expect(entry, ChannelWriteEntry, "An entry of a ChannelWrite")
 
     def __call__(self, result: Any) -> Iterator[tuple[str, Any]]:
         for entry in self.writes:
@@ -39,6 +42,8 @@ class PregelNode:
         triggers: Sequence[str],
         mapper: Callable[[Any], Any] | None = None,
         writers: Sequence[ChannelWrite] | None = None,
+        tags: Sequence[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
         bound: Any = None,
         retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
         cache_policy: CachePolicy | None = None,
@@ -46,9 +51,12 @@ class PregelNode:
     ) -> None:
         policies.expect(cache_policy, CachePolicy, "cache_policy")
         self.channels = channels
-        self.triggers = list(triggers)
+        self.triggers = list(names(triggers))
         self.mapper = mapper
         self.writers = list(writers or ())
+        for writer in self.writers:
+            policies.expect(writer, ChannelWrite, "A writer of a node")
+        self.tags, self.metadata = tags, metadata
         self.bound = bound
         self.function = Function(getattr(bound, "invoke", bound) or (lambda value: value), timeout=timeout)
         self.retry_policy = policies.retry_policies(retry_policy)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from funcgraph_dist import waiting
+from funcgraph_dist.calls import policies
 from funcgraph_dist.calls.context import CURRENT
 from funcgraph_dist.calls.holder import Holder, stop_error
 from funcgraph_dist.errors import EmptyInputError, ReplayError, ThreadBusyError
@@ -30,6 +31,12 @@ class Plan:
     answers: dict[str, bytes] = field(default_factory=dict)  # encoded, by question
     options: dict[str, Any] = field(default_factory=dict)  # for `open_run`
     finished: Checkpoint | None = None  # set if there is nothing to do but give the result again
+
+
+def check_input(input: Any) -> None:
+    """LangGraph's `Command` would be taken for plain input, and so replace the run that it was meant to resume."""
+    if type(input).__name__ == "Command" and type(input).__module__.startswith("langgraph"):
+        policies.expect(input, Command, "The input")
 
 
 def plan_input(thread: Thread | None, writes: dict[str, Value], config: Config, source: str = "input") -> Plan:

@@ -11,15 +11,15 @@ from funcgraph_dist.pregel.execution import node_scope
 from funcgraph_dist.pregel.nodes import select, unwrap
 from funcgraph_dist.storage.records import Outcome
 from funcgraph_dist.storage.saver import Thread
-from funcgraph_dist.types import CONF, Config, PregelTask, StateSnapshot
+from funcgraph_dist.types import CONF, AnyConfig, Config, PregelTask, StateSnapshot, check_count
 
 if TYPE_CHECKING:
-    from funcgraph_dist.pregel.graph import Pregel
+    from funcgraph_dist.pregel.definition import Graph
 
 _PAGE = 100
 
 
-def get_state(graph: "Pregel", thread: Thread, config: Config) -> StateSnapshot:
+def get_state(graph: "Graph", thread: Thread, config: Config) -> StateSnapshot:
     wanted = config[CONF].get("checkpoint_id")
     checkpoint = checkpoints.load(thread, wanted)
     if checkpoint is None:
@@ -30,8 +30,15 @@ def get_state(graph: "Pregel", thread: Thread, config: Config) -> StateSnapshot:
 
 
 def history(
-    graph: "Pregel", thread: Thread, config: Config, filter: Mapping[str, Any], before: Config | None, limit: int | None
+    graph: "Graph",
+    thread: Thread,
+    config: Config,
+    filter: Mapping[str, Any],
+    before: AnyConfig | None,
+    limit: int | None,
 ) -> Generator[StateSnapshot, None, None]:
+    if limit is not None:
+        check_count(limit, "limit", 0, 2**63)
     if wanted := config[CONF].get("checkpoint_id"):
         low, high = checkpoints.number_of(wanted), checkpoints.number_of(wanted) + 1
     else:
@@ -50,7 +57,7 @@ def history(
                 yield _snapshot(graph, thread, checkpoint, None)
 
 
-def _snapshot(graph: "Pregel", thread: Thread, checkpoint: Checkpoint, pending: str | None) -> StateSnapshot:
+def _snapshot(graph: "Graph", thread: Thread, checkpoint: Checkpoint, pending: str | None) -> StateSnapshot:
     journal = thread.journal(checkpoint.run)
     scopes = [node_scope(graph, "", checkpoint.step + 1, name) for name in checkpoint.next]
     tasks = []

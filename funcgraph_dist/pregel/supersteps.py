@@ -19,10 +19,10 @@ from funcgraph_dist.storage.value import Value
 from funcgraph_dist.types import CONF, Config
 
 if TYPE_CHECKING:
-    from funcgraph_dist.pregel.graph import Pregel
+    from funcgraph_dist.pregel.definition import Graph
 
 
-def advance(graph: "Pregel", last: Checkpoint, writes: Iterable[dict[str, Value]], source: str) -> Checkpoint:
+def advance(graph: "Graph", last: Checkpoint, writes: Iterable[dict[str, Value]], source: str) -> Checkpoint:
     """The checkpoint that follows from some nodes' writes, or from input."""
     by_channel: dict[str, list[Value]] = {}
     for of_node in writes:
@@ -45,7 +45,7 @@ def advance(graph: "Pregel", last: Checkpoint, writes: Iterable[dict[str, Value]
 class Supersteps:
     """One graph's way through one leg. A nested graph has its own, with the same holder."""
 
-    graph: "Pregel"
+    graph: "Graph"
     holder: Holder
     config: Config
     context: Any

@@ -71,3 +71,6 @@ class InMemorySaver(RedisSaver):
     """Keeps threads for as long as this object and its process live."""
 
     leased = True
+
+
+MemorySaver = InMemorySaver  # its older name in LangGraph

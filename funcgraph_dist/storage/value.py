@@ -10,10 +10,11 @@ _INLINE_BYTES = 256
 
 
 class Value:
-    __slots__ = ("_data", "_journal", "_object", "_payload", "what")
+    __slots__ = ("_data", "_inline", "_journal", "_object", "_payload", "what")
 
-    def __init__(self, value: Any, what: str) -> None:
+    def __init__(self, value: Any, what: str, inline: int = _INLINE_BYTES) -> None:
         self.what = what
+        self._inline = inline
         self._object = value
         self._data: bytes | None = None
         self._payload: bytes | None = None
@@ -40,7 +41,7 @@ class Value:
         """Fail now, before anything has been written, if the value cannot be stored."""
         if self._payload is None:
             self._data = encode(self._object, self.what)
-            self._payload = payload_of(self._data, _INLINE_BYTES)
+            self._payload = payload_of(self._data, self._inline)
         return self
 
     def store(self, journal: Journal) -> bytes:
