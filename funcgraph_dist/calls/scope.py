@@ -17,6 +17,7 @@ from funcgraph_dist.calls.holder import Holder
 from funcgraph_dist.calls.ledger import Ledger
 from funcgraph_dist.calls.pausing import Paused, without_pauses
 from funcgraph_dist.errors import NodeTimeoutError, SerializationError
+from funcgraph_dist.storage.journal import INLINE_BYTES
 from funcgraph_dist.storage.records import Record
 from funcgraph_dist.storage.value import Value
 from funcgraph_dist.types import CONF, CONFIG_KEY_CALL, CONFIG_KEY_RUNTIME, Config, ExecutionInfo, Runtime
@@ -132,7 +133,9 @@ class Scope:
         self.progress()
         frame = self.frame
         if frame.log and (mode != "custom" or self.may_write()):
-            frame.log.emit(self.journal, mode, frame.ns, Value(chunk, f"a chunk written by '{self.name}'"))
+            frame.log.emit(
+                self.journal, mode, frame.ns, Value(chunk, f"a chunk written by '{self.name}'", INLINE_BYTES)
+            )
             if self.journal.link.outbox.backlog() > _MOST_BACKLOG:
                 self.journal.link.request()
 

@@ -14,7 +14,7 @@ from funcgraph_dist.storage.records import Record, Spec
 
 # A payload is an encoded value or, for a large one, a reference to a blob. No msgpack value starts with this byte.
 _REFERENCE = 0xC1
-_INLINE_BYTES = 8192
+INLINE_BYTES = 8192
 _PAGE = 1000
 
 
@@ -32,7 +32,7 @@ def decode(data: bytes, what: str) -> Any:
         raise SerializationError(f"Cannot decode {what}: {error}") from None
 
 
-def payload_of(data: bytes, inline: int = _INLINE_BYTES) -> bytes:
+def payload_of(data: bytes, inline: int = INLINE_BYTES) -> bytes:
     return data if len(data) <= inline else bytes([_REFERENCE]) + hashlib.sha256(data).digest()
 
 
@@ -65,7 +65,7 @@ class Journal:
             self._stored.add(payload)
         return payload
 
-    def stow(self, data: bytes, inline: int = _INLINE_BYTES) -> bytes:
+    def stow(self, data: bytes, inline: int = INLINE_BYTES) -> bytes:
         return self.store(payload_of(data, inline), data)
 
     def fetch(self, payload: bytes) -> bytes:
