@@ -11,6 +11,7 @@ import heapq
 import logging
 import math
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -19,13 +20,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import waiting
-from funcgraph_dist.calls.futures import SyncAsyncFuture
+from funcgraph_dist.calls.futures import Call, SyncAsyncFuture
+from funcgraph_dist.calls.pausing import is_pause
 from funcgraph_dist.calls.pump import Pump
 
 if TYPE_CHECKING:
     from funcgraph_dist.calls.ledger import Ledger
 
 logger = logging.getLogger("funcgraph_dist")
+
+_Entry = tuple[int, int, Call, SyncAsyncFuture[Any]]  # the outcome's order, then something that breaks ties
 
 
 @dataclass(slots=True)
@@ -41,15 +45,18 @@ class Completions:
         self.loop = loop
         self.barriers = deque(barriers)
         self.new_barriers: list[Barrier] = []
-        self.recording = True
+        self.latest = 0  # the order of the latest outcome released
+        self.missed: int | None = None  # the number of the barrier that the latest miss belongs to
+        self.unwinding = False  # from a pause until the caller's loop has come to rest
+        self.in_callbacks = 0
         self._ledger = ledger
         self._scope = ledger.scope
         self._pump = None if loop is None else Pump(self, ledger, loop)
         self._thread = threading.get_ident()
-        self._arrivals: deque[tuple[int, SyncAsyncFuture[Any]]] = deque()  # the listener appends without the lock
-        self._heap: list[tuple[int, int, SyncAsyncFuture[Any]]] = []
+        self._arrivals: deque[_Entry] = deque()  # the listener appends without the lock
+        self._heap: list[_Entry] = []
         self._bells: set[queue.SimpleQueue[None]] = set()
-        self._latest = 0
+        self._barriers_behind = 0
         self._began = time.monotonic()
         self._held_since: float | None = None
         self._background = False
@@ -57,8 +64,9 @@ class Completions:
     def on_own_loop(self) -> bool:
         return self.loop is not None and threading.get_ident() == self._thread
 
-    def add(self, order: int, future: SyncAsyncFuture[Any]) -> None:
-        self._arrivals.append((order, future))
+    def add(self, future: SyncAsyncFuture[Any]) -> None:
+        call = future.call
+        self._arrivals.append((call.order, id(call), call, future))
 
     def wake(self) -> None:
         if self._pump:
@@ -73,7 +81,7 @@ class Completions:
     def unreleased(self) -> list[SyncAsyncFuture[Any]]:
         with self.lock:
             self.next()
-            return [future for _, _, future in self._heap]
+            return [future for *_, future in self._heap]
 
     def is_empty(self) -> bool:
         return not (self._heap or self._arrivals)
@@ -82,9 +90,8 @@ class Completions:
         """The future to release now, if any. Call it under the lock."""
         heap = self._heap
         while self._arrivals:
-            order, future = self._arrivals.popleft()
-            heapq.heappush(heap, (order, id(future), future))
-        while heap and heap[0][2].call.withdrawn:
+            heapq.heappush(heap, self._arrivals.popleft())
+        while heap and heap[0][2].withdrawn:
             heapq.heappop(heap)
         if self.barriers and not (heap and heap[0][0] <= self.barriers[0].after):
             if self.held_for() > 0:
@@ -92,7 +99,7 @@ class Completions:
             logger.warning("'%s' no longer gives up a wait that it gave up before. Going on.", self._scope.name)
             self._pass_barrier()
             return self.next()
-        return heap[0][2] if heap else None
+        return heap[0][3] if heap else None
 
     def held_for(self) -> float:
         """How much longer a barrier may hold. It cannot hold for ever: a deploy may have removed the timeout."""
@@ -106,36 +113,55 @@ class Completions:
             if unless() or (future := self.next()) is None:
                 return False
             order = heapq.heappop(self._heap)[0]
-            self._latest, self._held_since = max(self._latest, order), None
+            self.latest, self._held_since = max(self.latest, order), None
             self._ledger.read_outcome(future)
             future.settle()
-        future.run_callbacks()
+            self.in_callbacks += 1  # a callback may make a call, which the caller's end has to wait for
+        try:
+            future.run_callbacks()
+        finally:
+            with self.lock:
+                self.in_callbacks -= 1
         self.wake_threads()
         return True
 
     def miss(self) -> None:
         with self.lock:
-            if not self.recording:
+            if self.is_unwinding():
+                return
+            if self.barriers and self.next():  # the replay has not got as far as the barrier, so this is another miss
                 return
             if self.barriers:
+                self.missed = self._barriers_behind
                 self.barriers[0].misses -= 1
                 if self.barriers[0].misses <= 0:
                     self._pass_barrier()
                 return
-            if not self.new_barriers or self.new_barriers[-1].after != self._latest:
-                self.new_barriers.append(Barrier(self._latest, 0, 0))
+            if not self.new_barriers or self.new_barriers[-1].after != self.latest:
+                self.new_barriers.append(Barrier(self.latest, 0, 0))
+                self._barriers_behind += 1
+            self.missed = self._barriers_behind - 1
             self.new_barriers[-1].misses += 1
             self.new_barriers[-1].elapsed = time.monotonic() - self._began
 
-    def stop_recording(self) -> None:
-        """What the caller gives up while it unwinds is no part of its path."""
+    def begin_unwinding(self) -> None:
+        if self._pump:
+            self.unwinding = True
+            self._pump.ring()
+
+    def is_unwinding(self) -> bool:
+        """What the caller gives up because a pause is passing through it is no part of its path."""
+        return self.unwinding or is_pause(sys.exception())
+
+    def pass_barriers(self) -> None:
+        """The caller has ended, and nothing is left of it that could miss."""
         with self.lock:
-            self.recording = False
             while self.barriers:
                 self._pass_barrier()
 
     def _pass_barrier(self) -> None:
         self.barriers.popleft()
+        self._barriers_behind += 1
         self._held_since = None
         if not self.barriers:
             self._ledger.restart_dormant()
@@ -163,7 +189,7 @@ class Completions:
                 f"'{self._scope.name}' would block the event loop by waiting for a call. "
                 "Use `await future`, asyncio.wait() or `await flow.ainvoke()` there."
             )
-        if shortcut and timeout is not None and self.barriers and self._ledger.replay.single_branch:
+        if shortcut and timeout is not None and self.barriers and self._ledger.path.replay.single_branch:
             timeout = 0
         if timeout is None or timeout > 0:
             with self._scope.holder.vacated():
@@ -193,6 +219,7 @@ class Completions:
         if self._pump:
             self._pump.drain(finished)
         else:
+            self.pass_barriers()
             self.wait(finished, None)
 
     def watch(self, change: int) -> None:

@@ -5,12 +5,15 @@ import contextvars
 import logging
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from funcgraph_dist.calls import dispatch
+from funcgraph_dist.calls import branches, dispatch
+from funcgraph_dist.calls.pausing import Paused
 
 if TYPE_CHECKING:
-    from funcgraph_dist.calls.ledger import Call, Ledger
+    from funcgraph_dist.calls.ledger import Ledger
+    from funcgraph_dist.calls.task import Task
 
 T = TypeVar("T")
 logger = logging.getLogger("funcgraph_dist")
@@ -18,6 +21,22 @@ logger = logging.getLogger("funcgraph_dist")
 # concurrent.futures.wait() and as_completed() read these from `_state`.
 _PENDING, _FINISHED, _CANCELLED = "RUNNING", "FINISHED", "CANCELLED_AND_NOTIFIED"
 _UNREAD: Any = object()
+
+
+@dataclass(slots=True)
+class Call:
+    name: str
+    task: "Task[..., Any] | None"  # None for a sleep or a nested entrypoint
+    lane: str
+    detail: str | int  # its cache entry, or the ms to sleep
+    n: int = 0  # its place among its caller's records
+    status: str = ""
+    order: int = 0  # its outcome's place among those of the run
+    withdrawn: bool = False
+
+    @property
+    def is_sleep(self) -> bool:
+        return isinstance(self.detail, int)
 
 
 class SyncAsyncFuture(Future[T]):
@@ -30,18 +49,24 @@ class SyncAsyncFuture(Future[T]):
     _state = _PENDING
     _asyncio_future_blocking: bool | None = None
     _cancel_message: Any = None
+    _hash = -1
     _value: Any = _UNREAD
     _hooks: "_Waiters | None" = None
     _callbacks: tuple[tuple[Callable[[Self], object], contextvars.Context], ...] = ()
     error: BaseException | None = None
     payload = b""
 
-    def __init__(self, ledger: "Ledger", call: "Call") -> None:
+    def __init__(self, ledger: "Ledger", call: Call) -> None:
         self.ledger = ledger
         self.call = call
         self._condition = ledger.completions.lock  # type: ignore[assignment]
         if ledger.completions.on_own_loop():
             self._asyncio_future_blocking = False
+
+    def bind(self, record_name: str) -> None:
+        self.call.n = int(record_name.rpartition(".")[2])
+        if self._hash < 0:
+            self._hash = self.call.n
 
     @property
     def async_result(self) -> Any:
@@ -65,13 +90,17 @@ class SyncAsyncFuture(Future[T]):
             raise TimeoutError(f"'{self.call.name}' did not finish within {timeout} s. It is still running.")
         if self._state == _CANCELLED:
             raise self._make_cancelled_error()
+        # A pause is no failure to fall back from. But asyncio passes it on only if it is returned.
+        if isinstance(self.error, Paused) and asyncio._get_running_loop() is None:
+            raise self.error
         return self.error
 
     def result(self, timeout: float | None = None) -> T:
         if (error := self.exception(timeout)) is not None:
             raise error
         if self._value is _UNREAD:
-            self._value = self.ledger.read_result(self)
+            load, what = self.ledger.scope.journal.load, f"the result of '{self.call.name}'"
+            self._value = None if self.call.is_sleep else load(self.payload, what)
         value: T = self._value
         return value
 
@@ -100,10 +129,15 @@ class SyncAsyncFuture(Future[T]):
     def run_callbacks(self) -> None:
         # They run at once, so a branch that awaits this future gets to its next wait before another one completes.
         for callback, context in self._take_callbacks():
-            try:
-                context.run(callback, self)
-            except Exception:
-                logger.exception("A callback on a call of '%s' raised.", self.call.name)
+            self._run_callback(callback, context)
+
+    def _run_callback(self, callback: Callable[[Self], object], context: contextvars.Context) -> None:
+        try:
+            context.run(callback, self)
+        except Paused:
+            pass  # its questions are on record, and the callback runs again after the resume
+        except Exception:
+            logger.exception("A callback on a call of '%s' raised.", self.call.name)
 
     def _take_callbacks(self) -> tuple[tuple[Callable[[Self], object], contextvars.Context], ...]:
         callbacks, self._callbacks = self._callbacks, ()
@@ -112,14 +146,18 @@ class SyncAsyncFuture(Future[T]):
         return callbacks
 
     def add_done_callback(self, fn: Callable[[Self], object], *, context: contextvars.Context | None = None) -> None:
+        if context is None:
+            context = contextvars.copy_context()
+            if self._asyncio_future_blocking is None:
+                context.run(branches.fork)  # which thread runs it is a matter of timing
         with self._condition:
             if self._state == _PENDING:
-                self._callbacks += ((fn, contextvars.copy_context() if context is None else context),)
+                self._callbacks += ((fn, context),)
                 if len(self._callbacks) == 1:
                     self.ledger.completions.watch(1)
                 return
         if self._asyncio_future_blocking is None:
-            fn(self)
+            self._run_callback(fn, context)
         else:
             self.get_loop().call_soon_threadsafe(fn, self, context=context)
 
@@ -159,7 +197,7 @@ class SyncAsyncFuture(Future[T]):
         return self._hooks
 
     def __hash__(self) -> int:
-        return self.call.n  # so that the sets which wait() returns are in the same order on replay
+        return self._hash  # so that the sets which wait() returns are in the same order on replay
 
     def __repr__(self) -> str:
         return f"<SyncAsyncFuture of {self.call.name!r}, {self._state.lower()}>"

@@ -31,6 +31,15 @@ def tokens(view: Any) -> Iterator[str]:
             yield from tokens(list(view.values()))
 
 
+def shape(view: Any) -> str:
+    """The same text for any two views that differ only in ids and times."""
+    if isinstance(view, dict):
+        return "{" + ",".join(sorted(f"{shape(key)}:{shape(item)}" for key, item in view.items())) + "}"
+    if isinstance(view, list):
+        return "[" + ",".join(map(shape, view)) + "]"
+    return _TOKEN.sub("*", view) if isinstance(view, str) else repr(view)
+
+
 def differences(old: Any, new: Any) -> list[tuple[str, str]] | None:
     """The ids and times in which two views differ, in pairs; None if they differ in anything else."""
     if type(old) is not type(new):

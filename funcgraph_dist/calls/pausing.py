@@ -1,6 +1,5 @@
 """The signal that unwinds a caller which has to wait for an answer, and reading it out of exception chains."""
 
-import sys
 from collections.abc import Iterable, Iterator
 
 from funcgraph_dist.storage.records import Question
@@ -24,10 +23,8 @@ def without_pauses(error: BaseException | None) -> BaseException | None:
     return None if isinstance(error, Paused) else error
 
 
-def refuse_while_unwinding() -> None:
-    """A `finally` block that a pause passes through runs again, for real, after the resume. Its calls belong there."""
-    if (error := sys.exception()) is not None and without_pauses(error) is None:
-        raise error
+def is_pause(error: BaseException | None) -> bool:
+    return error is not None and without_pauses(error) is None
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from funcgraph_dist.calls.ledger import Ledger
 
 # Turns of the loop that one release is given at most, and always on a loop such as uvloop that hides its queue.
-_MOST_TURNS = 16
+_MOST_TURNS = 32
 _MOST_RELEASES = 500  # in one turn, so that other work on the loop is not starved
 
 
@@ -34,6 +34,7 @@ class Pump:
         self._marker: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._busy = False
+        self._started = False
         self._watched = 0
         self._vacated = False
         self._seated: Future[None] | None = None
@@ -56,9 +57,12 @@ class Pump:
 
     def _start(self, turns: int = 0) -> None:
         # Recorded outcomes are there at once, so first let the caller's branches get as far as they can without them.
-        if self._ledger.replay.replaying and turns < _MOST_TURNS and (self._ready is None or self._ready):
+        # The first outcome waits likewise, however quick it was, and so does the end of a pause.
+        astir = not self._started or self._ledger.path.replay.replaying or self._completions.unwinding
+        if astir and turns < _MOST_TURNS and (self._ready is None or self._ready):
             self._loop.call_soon(self._start, turns + 1)
         else:
+            self._started = True
             self._mark()
             self._step(_MOST_TURNS)
 
@@ -71,7 +75,7 @@ class Pump:
         for _ in range(_MOST_RELEASES):
             if turns < _MOST_TURNS and not (self._ready and self._ready[-1] is self._marker):
                 break
-            turns = 0
+            turns, self._completions.unwinding = 0, False
             with self._completions.lock:
                 future = self._completions.next()
             if future is None or self._ledger.scope.error:
@@ -110,6 +114,8 @@ class Pump:
         if self._timer:
             self._timer.cancel()
         stopped = self._ledger.scope.error is not None
+        if self._draining and not self._watched:
+            self._completions.pass_barriers()
         if self._draining and (stopped or self._draining[0]()):
             drained, self._draining = self._draining[1], None
             if not drained.done():

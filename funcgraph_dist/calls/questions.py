@@ -11,6 +11,7 @@ from funcgraph_dist.storage.records import Question, Record, question_id, unpack
 class Questions:
     def __init__(self, journal: Journal, past: list[Record]) -> None:
         self.pending: dict[str, Question] = {}
+        self.has_news = False  # whether the caller has been given an answer for the first time
         self._journal = journal
         self._unmarked: list[str] = []
         ids = [question_id(journal.run_id, record.name) for record in past if record.spec.kind == "question"]
@@ -43,6 +44,7 @@ class Questions:
             else:
                 if id not in self._used:
                     self._unmarked.append(id)
+                    self.has_news = True
                 return answer, payload
         published = encode(adapter.json_schema() if adapter else schema, "the response_schema of an interrupt")
         raise Paused([Question(id, value, published, refusal)])

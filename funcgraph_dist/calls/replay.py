@@ -1,21 +1,23 @@
 """Matching what a caller asks for with what it asked for before.
 
 Position alone does not identify a call, since concurrent branches issue calls in another order on replay. Arguments
-alone do not either, since callers put fresh ids in them. So match on the task and a digest of the arguments, break ties
-by branch and position, and fall back on position only for arguments that differ in nothing but made-up values.
+alone do not either, since callers put fresh ids in them. So a call takes the first of these that exists:
+
+1. a record of its own branch with the same task and arguments;
+2. such a record of another branch, as when workers share a queue. That is a loan, ended if the owner comes for it;
+3. the record at its position, if the arguments differ in nothing but made-up values.
 """
 
 import itertools
 import logging
-import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.calls import madeup
-from funcgraph_dist.calls.completions import Barrier
+from funcgraph_dist.calls.branches import Branch, Seat
+from funcgraph_dist.calls.notes import Notes
 from funcgraph_dist.errors import ReplayError
 from funcgraph_dist.storage.records import Record, Spec, short_name
 from funcgraph_dist.types import CONF
@@ -25,125 +27,119 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("funcgraph_dist")
 
-
-@dataclass(slots=True)
-class Branch:
-    """A thread or an asyncio task within the caller. It takes the number of the first record that it matches."""
-
-    number: int | None = None
-    position: int = 0
+Pile = list[Record]  # with the earliest on top, at the end
 
 
 class Replay:
-    """The caller's notes, in `Spec.extra`, amend its records: `kept` and `dropped` list failures by their order,
-    `barriers` its misses, `stale` the records that no longer hold their position, `aliases` digests that a person
-    matched to records, and `timed_out` undoes the latest barrier.
-    """
-
-    def __init__(self, scope: "Scope", records: list[Record]) -> None:
+    def __init__(self, scope: "Scope", past: list[Record], notes: Notes) -> None:
+        self.unmatched = {record.name: record for record in past if record.spec.kind != "note"}
+        self.replaying = bool(self.unmatched)
+        self.given: list[bytes] = []  # outcomes and answers that have not been searched for ids yet
+        self.lent: dict[str, Callable[[], bool] | None] = {}  # by record: how to take it back, if that can be done
         self._scope = scope
-        self.kept: set[int] = set()
-        self.barriers: list[Barrier] = []
-        self.note: dict[str, Any] = {}  # for the next note
-        self._unmatched = {record.name: record for record in records if record.spec.kind != "note"}
-        self._stale: set[str] = set()
-        self._by_digest: dict[tuple[str, bytes], dict[int, list[Record]]] = defaultdict(dict)
-        self._by_position: dict[tuple[str, int], dict[int, list[Record]]] = defaultdict(dict)
-        for record in records:
-            if record.spec.kind == "note":
-                self._read_note(record.spec.extra or {})
-        # Each list, and each dict of branches, ends with its earliest record.
-        for record in sorted(self._unmatched.values(), key=lambda record: record.spec.branch)[::-1]:
-            spec = record.spec
-            self._by_digest[spec.task, spec.digest].setdefault(spec.branch, []).append(record)
-            if record.name not in self._stale:
-                self._by_position[spec.task, spec.position].setdefault(spec.branch, []).append(record)
-        self._unadopted = {record.spec.branch for record in self._unmatched.values()}
+        self._notes = notes
+        self._by_digest: dict[tuple[str, bytes, Seat | None], Pile] = defaultdict(list)
+        self._by_position: dict[tuple[str, int, Seat], Pile] = defaultdict(list)
+        self._by_shape: dict[tuple[str, int, Seat], dict[str, Pile]] = {}
+        self._loans: dict[tuple[str, bytes, int, Seat], Pile] = defaultdict(list)
+        self._unadopted = {record.spec.branch for record in self.unmatched.values()}
         self._numbers = itertools.count(max(self._unadopted, default=-1) + 1)
         self.single_branch = len(self._unadopted) <= 1
-        self.replaying = bool(self._unmatched)
-        self.branches: weakref.WeakKeyDictionary[Any, Branch] = weakref.WeakKeyDictionary()
-        self.given: list[bytes] = []  # results and answers that have not been searched for ids yet
         self._known: set[str] | None = None
         self._renewed: set[tuple[str, str]] = set()
+        for record in sorted(reversed(self.unmatched.values()), key=lambda record: -record.spec.after):
+            self._index(record, record.spec.digest)
+            for seat in _seats(record.spec):
+                self._by_position[record.spec.task, record.spec.position, seat].append(record)
+        for name, digest in notes.aliases:
+            self._index(self.unmatched[name], digest)
 
-    def _read_note(self, note: dict[str, Any]) -> None:
-        self.kept.update(note.get("kept", ()))
-        self.kept.difference_update(note.get("dropped", ()))
-        self.barriers += [Barrier(*fields) for fields in note.get("barriers", ())]
-        if note.get("timed_out") and self.barriers:
-            self.barriers.pop()
-        self._stale.update(note.get("stale", ()))
-        for name, digest in note.get("aliases", ()):
-            record = self._unmatched[name]
-            self._by_digest[record.spec.task, digest].setdefault(record.spec.branch, []).append(record)
+    def _index(self, record: Record, digest: bytes) -> None:
+        for seat in (None, *_seats(record.spec)):
+            self._by_digest[record.spec.task, digest, seat].append(record)
 
-    @property
-    def has_unmatched(self) -> bool:
-        return bool(self._unmatched)
+    def match(self, spec: Spec, values: list[bytes], branch: Branch, *, ahead: bool) -> Record | None:
+        """The record of this call, or None if it is new. `values` are its encoded arguments, keywords sorted.
 
-    def match(self, spec: Spec, values: list[bytes], branch: Branch) -> Record | None:
-        """The record of this call, or None if it is new. `values` are its encoded arguments, keywords sorted."""
-        record = None
-        if self._unmatched:
-            same = self._by_digest.get((spec.task, spec.digest))
-            record = (same and self._first(same, branch)) or self._at_position(spec, values, branch)
-        if record:
-            del self._unmatched[record.name]
-        else:
+        `ahead` says that a new answer may have sent this branch ahead of others that are still being replayed.
+        """
+
+        def may_own(record: Record) -> bool:
+            if branch.number >= 0:
+                return True
+            theirs = record.spec
+            return theirs.branch in self._unadopted and not (ahead and theirs.after > spec.after)
+
+        record = (
+            self._top(self._by_digest.get((spec.task, spec.digest, branch.seat)), branch, may_own)
+            or self._reclaim(spec, values, branch)
+            or self._top(self._by_digest.get((spec.task, spec.digest, None)))
+            or self._at_position(spec, values, branch, may_own)
+        )
+        if record is None:
             self.replaying = False
-        if branch.number is None:
-            branch.number = self._adopt(record)
+            return None
+        self.unmatched.pop(record.name, None)
+        if branch.number < 0:
+            self.number(branch, record.spec.branch if record.spec.origin == branch.origin and may_own(record) else -1)
+        if self._scope.loop and record.spec.branch != branch.number:
+            self.lent[record.name] = None
+            for seat in _seats(record.spec):
+                self._loans[spec.task, spec.digest, record.spec.position, seat].append(record)
         return record
 
-    def _adopt(self, record: Record | None) -> int:
-        if record and record.spec.branch in self._unadopted:
-            number = record.spec.branch
-        elif self.single_branch and self._unadopted:  # a deploy changed the first call, or added one before it
-            number = min(self._unadopted)
-        else:
-            return next(self._numbers)
-        self._unadopted.discard(number)
-        return number
+    def number(self, branch: Branch, recorded: int = -1) -> None:
+        if recorded < 0 and self.single_branch and self._unadopted:  # a deploy changed its first call, or added one
+            recorded = min(self._unadopted)
+        self._unadopted.discard(recorded)
+        branch.number = next(self._numbers) if recorded < 0 else recorded
 
-    def _top(self, by_branch: dict[int, list[Record]], number: int) -> Record | None:
-        records = by_branch.get(number, [])
-        while records and records[-1].name not in self._unmatched:
-            records.pop()
-        if not records:
-            by_branch.pop(number, None)
-        return records[-1] if records else None
-
-    def _first(self, by_branch: dict[int, list[Record]], branch: Branch) -> Record | None:
-        if branch.number is not None:
-            if record := self._top(by_branch, branch.number):
-                return record
-        elif record := next(self._newcomers(by_branch), None):
-            return record
-        while by_branch:
-            if record := self._top(by_branch, next(reversed(by_branch))):
-                return record
+    def _top(
+        self, pile: Pile | None, branch: Branch | None = None, may_own: Callable[[Record], bool] = bool
+    ) -> Record | None:
+        """The earliest record that is still to be had. Spent ones are dropped, which keeps a replay linear."""
+        while pile:
+            record = pile[-1]
+            taken = branch and branch.number < 0 and record.spec.branch not in self._unadopted
+            if record.name in self.unmatched and not taken:
+                return record if may_own(record) else None
+            pile.pop()
         return None
 
-    def _newcomers(self, by_branch: dict[int, list[Record]]) -> Iterator[Record]:
-        """The records that could be the first of a branch that has not shown up yet, earliest first."""
-        while by_branch and not self._top(by_branch, next(reversed(by_branch))):
-            pass
-        for number in reversed(by_branch):
-            if number in self._unadopted and (record := by_branch[number][-1]).name in self._unmatched:
-                yield record
-
-    def _at_position(self, spec: Spec, values: list[bytes], branch: Branch) -> Record | None:
-        by_branch = self._by_position.get((spec.task, branch.position))
-        if not by_branch:
+    def _reclaim(self, spec: Spec, values: list[bytes], branch: Branch) -> Record | None:
+        loans = self._loans.get((spec.task, spec.digest, spec.position, branch.seat))
+        if not loans or (record := loans.pop(0)).name not in self.lent:
             return None
-        rivals = self._newcomers(by_branch) if branch.number is None else [self._top(by_branch, branch.number)]
-        first, view = None, self._view(values, spec)
-        for record in filter(None, rivals):
-            first = first or record
-            if self._only_made_up(record.spec, spec, view):
-                return record
-        return first and self._mismatch(first, spec, view)
+        if take_back := self.lent.pop(record.name):
+            return record if take_back() else None
+        if self._choice() is None:
+            raise ReplayError(
+                f"Two branches of '{self._scope.name}' call {_show(spec, self._view(values, spec))}, and one was given "
+                "the other's outcome. Make the two calls differ, or resume with configurable['on_replay_mismatch'] "
+                "set to 'rerun'."
+            )
+        return None
+
+    def _at_position(
+        self, spec: Spec, values: list[bytes], branch: Branch, may_own: Callable[[Record], bool]
+    ) -> Record | None:
+        key = spec.task, spec.position, branch.seat
+        if not (pile := self._by_position.get(key)) and key not in self._by_shape:
+            return None
+        if pile and key not in self._by_shape:
+            shapes = self._by_shape[key] = defaultdict(list)
+            for record in pile:
+                shapes[madeup.shape(self._recorded_view(record.spec))].append(record)
+            pile[:] = [record for record in pile if record.name not in self._notes.stale]
+        view = self._view(values, spec)
+        alike = self._by_shape[key][madeup.shape(view)]
+        if self._top(alike, branch):
+            for record in reversed(alike):
+                if record.name in self.unmatched and may_own(record) and self._only_made_up(record.spec, spec, view):
+                    return record
+        if pile and self._top(pile, branch, may_own):
+            return self._mismatch(pile.pop(), spec, view)
+        return None
 
     def _view(self, values: list[bytes], spec: Spec) -> list[Any]:
         views = [codec.plain(self._scope.journal.fetch(value)) for value in values]
@@ -177,30 +173,38 @@ class Replay:
         self._renewed |= fresh
         return True
 
+    def _choice(self) -> str | None:
+        choice: str | None = self._scope.frame.config[CONF].get("on_replay_mismatch")
+        return "rerun" if self._scope.retrying else choice if choice in ("reuse", "rerun") else None
+
     def _mismatch(self, record: Record, spec: Spec, view: list[Any]) -> Record | None:
-        choice = self._scope.frame.config[CONF].get("on_replay_mismatch")
-        if self._scope.retrying or choice == "rerun":
-            self.note.setdefault("stale", []).append(record.name)
+        if (choice := self._choice()) is None:
+            raise ReplayError(
+                f"'{self._scope.name}' now calls {_show(spec, view)} where it called "
+                f"{_show(record.spec, self._recorded_view(record.spec))} before. Nothing was changed. Undo what "
+                "changed the arguments, or resume with configurable['on_replay_mismatch'] set to 'reuse' or 'rerun'."
+            )
+        if choice == "rerun":
+            self._notes.next["stale"].append(record.name)
             return None
-        if choice == "reuse":
-            self.note.setdefault("aliases", []).append([record.name, spec.digest])
-            return record
-        name = short_name(spec.task)
-        raise ReplayError(
-            f"'{self._scope.name}' now calls {_show(name, view)} where it called "
-            f"{_show(name, self._recorded_view(record.spec))} before. Nothing was changed. Undo what changed the "
-            "arguments, or resume with configurable['on_replay_mismatch'] set to 'reuse' or 'rerun'."
-        )
+        self._notes.next["aliases"].append([record.name, spec.digest])
+        return record
 
     def retire_unmatched(self) -> None:
         """A retry that took another path must not trip over the failed try's calls when it is resumed."""
-        if stale := self._unmatched.keys() - self._stale:
-            self.note.setdefault("stale", []).extend(stale)
+        if stale := self.unmatched.keys() - self._notes.stale:
+            self._notes.next["stale"] += stale
 
 
-def _show(name: str, view: list[Any]) -> str:
+def _seats(spec: Spec) -> tuple[Seat, ...]:
+    """Who may own the record: its branch and, if it is that branch's first, any that starts from the same origin."""
+    own = ("branch", spec.branch)
+    return (own,) if spec.position else (own, ("origin", spec.origin))
+
+
+def _show(spec: Spec, view: list[Any]) -> str:
     arguments = [
         *(f"{value!r:.200}" for value in view[0]),
         *(f"{key}={value!r:.200}" for key, value in view[1].items()),
     ]
-    return f"{name}({', '.join(arguments):.600})"
+    return f"{short_name(spec.task)}({', '.join(arguments):.600})"
