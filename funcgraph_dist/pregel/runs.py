@@ -1,5 +1,6 @@
 """Runs that outlive their caller: starting one on a worker, carrying it there, and following it from anywhere."""
 
+import asyncio
 import contextlib
 import math
 import time
@@ -7,7 +8,7 @@ from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import waiting
-from funcgraph_dist.calls import dispatch, secrets
+from funcgraph_dist.calls import dispatch, hooks, secrets
 from funcgraph_dist.calls.context import CURRENT
 from funcgraph_dist.calls.holder import Board, stop_error
 from funcgraph_dist.calls.jobs import Job
@@ -22,13 +23,25 @@ from funcgraph_dist.storage import events, records
 from funcgraph_dist.storage.events import News
 from funcgraph_dist.storage.records import Outcome, Spec
 from funcgraph_dist.storage.saver import Thread
-from funcgraph_dist.types import Chunk, Config, RunStatus, StreamMode
+from funcgraph_dist.types import Chunk, Config, RunStatus, Seconds, StreamMode, to_seconds
 
 if TYPE_CHECKING:
     from funcgraph_dist.pregel.graph import Pregel
 
 _BUSY = ("running", "sleeping")
 _SECRETS = "start"
+_WATCH_SECONDS = 2
+
+
+def _seat_given_up() -> contextlib.AbstractContextManager[None]:
+    """A task or body that waits for another run frees its slot and permits, which that run may need."""
+    if (caller := CURRENT.get()) is None:
+        return contextlib.nullcontext()
+    if caller.holder.would_block_loop() and not waiting.on_loop():
+        raise asyncio.InvalidStateError(
+            f"'{caller.name}' would block the event loop by waiting for a run. Use aresult() or astream() there."
+        )
+    return caller.holder.vacated()
 
 
 class Run:
@@ -39,7 +52,7 @@ class Run:
         self.thread_id = thread.id
         self._journal = thread.journal(id)
         self._events_before = events_before
-        self._next_audit = time.monotonic() + 2
+        self._next_audit = time.monotonic() + _WATCH_SECONDS
 
     def __repr__(self) -> str:
         return f"<Run {self.id} on thread {self.thread_id!r}>"
@@ -58,9 +71,11 @@ class Run:
 
     def _watch(self) -> dict[str, Any]:
         """The record, for someone who is waiting: so also see whether the run's own job is stuck, and say why."""
+        if caller := CURRENT.get():
+            caller.check()
         record, link = self._record(), self._journal.link
         if record["status"] == "running" and "carrier" in record and time.monotonic() > self._next_audit:
-            self._next_audit = time.monotonic() + 2
+            self._next_audit = time.monotonic() + _WATCH_SECONDS
             link.part(Board)
             link.send(("audit", f"{self.id}-{record['carrier']}"))
         return record
@@ -77,18 +92,19 @@ class Run:
             raise records.fault_error(record["fault"], record["flow"])
         return closing.result_of(self._journal, Outcome.unpack(self._journal.get(["outcome"])[0])).shaped()
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: Seconds | None = None) -> Any:
         """Wait until the run ends or pauses, and return or raise what `invoke` would have."""
-        link, deadline = self._journal.link, time.monotonic() + (math.inf if timeout is None else timeout)
+        seconds = math.inf if timeout is None else to_seconds(timeout, "timeout", zero=True)
+        link, deadline = self._journal.link, time.monotonic() + seconds
         while True:
             with link.part(News).expect(self.id) as news:
                 if (record := self._watch())["status"] not in _BUSY:
                     return self._result(record)
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(f"Run {self.id} is still {record['status']} after {timeout} s. It carries on.")
+                    raise TimeoutError(f"Run {self.id} is still {record['status']} after {seconds:g} s. It carries on.")
                 link.send(("await_end", self.id))
-                with caller.holder.vacated() if (caller := CURRENT.get()) else contextlib.nullcontext():
-                    waiting.wait(news, min(left, 2))
+                with _seat_given_up():
+                    waiting.wait(news, min(left, _WATCH_SECONDS))
 
     def stream(
         self,
@@ -101,6 +117,8 @@ class Run:
         journal = self._journal
         chunks = streams.Chunks(journal, streams.modes_of(stream_mode), subgraphs=subgraphs)
         seen = (self._events_before + 1, -1) if after is None else streams.position_of(after, self.id)
+        if after is not None and not 0 < seen[0] <= self._record()["events"]:
+            raise ValueError(f"{after!r} is not a cursor that run {self.id} has given out. Stream it without after=.")
 
         def is_over(read: int) -> bool:
             record = self._watch()
@@ -112,7 +130,11 @@ class Run:
                 self._result(record)
             return True
 
-        for page in streams.pages(journal, seen[0] - 1, is_over):
+        pages = streams.pages(journal, seen[0] - 1, is_over)
+        while True:
+            with _seat_given_up():
+                if (page := next(pages, None)) is None:
+                    return
             for chunk in chunks.of(page):
                 if page[0].number > seen[0] or streams.position_of(chunk.cursor, self.id) > seen:
                     yield chunk
@@ -143,9 +165,9 @@ def started_with(thread: Thread, idempotency_key: str) -> Run | None:
 def start(thread: Thread, plan: Plan, options: dict[str, Any], config: Config, context: Any) -> Run:
     """Open a leg and hand it to the workers. `options` are those of `open_run`; no user code is needed here."""
     if plan.finished:
-        return attach(thread)
+        return ("key" in options and started_with(thread, options["key"])) or attach(thread)
     link, flow = thread.link, options["flow"]
-    spec = Spec("run", flow, extra={"answered": list(plan.answers)})
+    spec = Spec("run", flow, extra={"answered": list(plan.answers), **(hooks.call_extra() or {})})
     lane = records.lane(kind=options["kind"], queue=DEFAULT_QUEUE, task=flow, depth=0, gates=[])
     sealed = secrets.seal(config, context)
     if link.settings.embedded:
@@ -163,7 +185,7 @@ def start(thread: Thread, plan: Plan, options: dict[str, Any], config: Config, c
 def carry(graph: "Pregel", job: Job) -> Any:
     """Coordinate a started run, as one attempt of its job."""
     journal = job.journal
-    job.may_sleep = True
+    job.may_sleep, job.extra = True, job.spec.extra
     try:
         record, (sealed,) = journal.run(), journal.get([_SECRETS], "secrets")
         if record is None or sealed is None:

@@ -1,6 +1,7 @@
 """Reading a run's event log, and waiting for it to grow without holding a connection."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from typing import NamedTuple
@@ -44,6 +45,7 @@ class News:
 
     def __init__(self, link: Link) -> None:
         self._waiting: dict[str, set[Future[None]]] = {}
+        self._lock = threading.RLock()  # the garbage collector may close a stream while this thread has it
         link.handlers[b"news"] = lambda run_id, *_: self.wake(run_id.decode())
 
     def wake(self, run_id: str) -> None:
@@ -53,13 +55,14 @@ class News:
 
     @contextlib.contextmanager
     def expect(self, run_id: str) -> Iterator[Future[None]]:
-        """Enter this before asking for news, so that none is missed. Wait with a timeout: Redis may lose the request."""
+        """Enter this before asking for news, so that none is missed. Wait with a timeout: Redis may lose any."""
         future: Future[None] = Future()
-        futures = self._waiting.setdefault(run_id, set())
-        futures.add(future)
+        with self._lock:  # or one who is leaving could drop the set that this is about to join
+            self._waiting.setdefault(run_id, set()).add(future)
         try:
             yield future
         finally:
-            futures.discard(future)
-            if not futures:
-                self._waiting.pop(run_id, None)
+            with self._lock:
+                self._waiting[run_id].discard(future)
+                if not self._waiting[run_id]:
+                    del self._waiting[run_id]

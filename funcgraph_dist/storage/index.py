@@ -2,13 +2,15 @@
 
 import json
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, get_args
 
 from funcgraph_dist import waiting
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.keys import thread_id_of
 from funcgraph_dist.types import RunStatus, check_count
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class RunInfo(NamedTuple):
@@ -27,6 +29,13 @@ class RunPage(NamedTuple):
 
 def time_of(ms: float) -> datetime:
     return datetime.fromtimestamp(ms / 1000, UTC)
+
+
+def _ms_of(moment: Any, what: str) -> int:
+    """Rounded down, as start times are, so that a run begun just after `since` is found."""
+    if not isinstance(moment, datetime):
+        raise TypeError(f"{what} must be a datetime, not {moment!r}.")
+    return ((moment if moment.tzinfo else moment.astimezone()) - _EPOCH) // timedelta(milliseconds=1)
 
 
 def run_info(record: dict[str, Any]) -> RunInfo:
@@ -48,12 +57,15 @@ def list_runs(
     check_count(limit, "limit", high=10_000)
     if status is not None and status not in get_args(RunStatus):
         raise ValueError(f"No run has the status {status!r}. Use one of {', '.join(get_args(RunStatus))}.")
-    if cursor is not None and not re.fullmatch(r"\d+:\w+", cursor):
+    if cursor is not None and not re.fullmatch(r"[0-9]{1,15}:[0-9a-f]+", str(cursor)):
         raise ValueError(f"{cursor!r} is not a cursor. Pass the one from the page before.")
+    flow = "" if entrypoint is None else getattr(entrypoint, "identity", entrypoint)
+    if not isinstance(flow, str):
+        raise TypeError(f"entrypoint must be one, or its name as in 'module.function', not {entrypoint!r}.")
+    low = "-inf" if since is None else _ms_of(since, "since")
+    high = float("inf") if until is None else _ms_of(until, "until")
     link = links.current()
-    key = link.keys("index", f"{status or ''}:{getattr(entrypoint, 'identity', entrypoint) or ''}")
-    low = since.timestamp() * 1000 if since else "-inf"
-    high = until.timestamp() * 1000 if until else float("inf")
+    key = link.keys("index", f"{status or ''}:{flow}")
     made, _, last = cursor.partition(":") if cursor else ("inf", "", "")
 
     def read(client: Any) -> tuple[list[tuple[bytes, float]], list[bytes | None]]:
@@ -67,7 +79,8 @@ def list_runs(
 
     found, texts = link.read(read)
     more = f"{found[limit - 1][1]:.0f}:{found[limit - 1][0].decode()}" if len(found) > limit else None
-    return RunPage([run_info(json.loads(text)) for text in texts if text], more)
+    runs = [run_info(json.loads(text)) for text in texts if text]
+    return RunPage([run for run in runs if status in (None, run.status)], more)  # it may have moved on meanwhile
 
 
 alist_runs = waiting.async_form(list_runs)
