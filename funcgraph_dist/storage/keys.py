@@ -28,7 +28,7 @@ KEYS = {
     "lane": "zset, per lane: queued calls, by turn",
     "strays": "hash: lanes that no live worker knows, to when that was first seen",
     "gates": "hash: a Limit or a run's max_concurrency, to its permits in use",
-    "parked": "set, per gate: the lanes that it blocks",
+    "parked": "zset, per gate: the lanes that it blocks, by priority and then since when",
     "wakers": "list, per gate: attempts that waited for a child and need their permit back",
     "window": "list, per gate: when its latest attempts were granted; expires with the last of them",
     # Runs. With a checkpointer they live as long as their thread; without, they expire after they end.

@@ -24,7 +24,7 @@ local function pass_gates(lane)
   for _, gate in ipairs(lane.gates) do
     room = math.min(room, permits_left(gate), rate_left(gate))
     if room <= 0 then
-      redis_call('SADD', key('parked', gate.name), lane.text)
+      redis_call('ZADD', key('parked', gate.name), 'NX', now - (lane.priority or 0) * PRIORITY_BAND, lane.text)
       redis_call('ZADD', key('lanes', lane.pool), '+inf', lane.text)
       return 0
     end
@@ -33,7 +33,7 @@ local function pass_gates(lane)
 end
 
 -- Attempts that have started get permits before calls that have not.
-local function open_gate(name)
+local function seat_wakers(name)
   while true do
     local entry = redis_call('LPOP', key('wakers', name))
     if not entry then break end
@@ -43,8 +43,6 @@ local function open_gate(name)
     if closed then redis_call('LPUSH', key('wakers', closed), entry) else send(process_id, 'seated', fence) end
     if closed == name then return end
   end
-  for _, text in ipairs(redis_call('SMEMBERS', key('parked', name))) do unlisted_lanes[get_lane(text)] = true end
-  redis_call('DEL', key('parked', name))
 end
 
 local known = {}
@@ -141,8 +139,27 @@ local function admit(name)
   redis_call('HSET', key('pools'), name, pool.clock)
 end
 
+-- Offer a gate to the lanes that it blocked, one at a time: by priority, then whichever has waited longest. Their
+-- turns cannot decide it, since those of different pools, or of a lane that has stood still, do not compare.
+local function unpark(name)
+  local parked = key('parked', name)
+  for _ = 1, redis_call('ZCARD', parked) do
+    local lane = get_lane(redis_call('ZRANGE', parked, 0, 0)[1])
+    for _, gate in ipairs(lane.gates) do
+      if gate.name == name and math.min(permits_left(gate), rate_left(gate)) <= 0 then return end
+    end
+    redis_call('ZREM', parked, lane.text)
+    relist(lane)
+    admit(lane.pool)
+  end
+end
+
 local function admit_all()
-  for name in pairs(opened_gates) do open_gate(name) end
+  for name in pairs(opened_gates) do seat_wakers(name) end
+  if next(opened_gates) then
+    for process in pairs(changed_processes) do publish_slots(process) end
+    for name in pairs(opened_gates) do unpark(name) end
+  end
   repeat
     for lane in pairs(unlisted_lanes) do
       relist(lane)

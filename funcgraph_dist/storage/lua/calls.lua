@@ -88,7 +88,7 @@ function settle(call, status, outcome, fault)
   local run, was = call.run, call.status
   if was == 'queued' then dequeue(call) elseif was == 'delayed' then clear_timer('call', call.id) end
   call.status, call.fault, call.ended, changed_calls[call] = status, fault, now, true
-  if is_carrier(call) then return fault and end_run(run, 'failed', fault) end
+  if is_carrier(call) then return status == 'failed' and end_run(run, 'failed', fault or 'revoked') end
   run.order = run.order + 1
   call.order, call.outcome = run.order, outcome or ''
   count_open(call, -1)

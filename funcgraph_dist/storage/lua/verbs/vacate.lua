@@ -10,8 +10,14 @@ end
 function verbs.vacate(fence, floors)
   verbs.set_floors(floors)
   local seat = redis_call('HGET', key('held', me.id), fence)
-  if not seat or string.sub(seat, 1, 1) ~= 'r' then return end
-  occupy(me, get_lane(string.sub(seat, 2)), -1)
+  if not seat then return end
+  local lane = get_lane(string.sub(seat, 2))
+  if string.sub(seat, 1, 1) == 'w' then
+    -- It waits again before its permit has come back. Given one now, it would keep it from its child.
+    for _, gate in ipairs(lane.gates) do redis_call('LREM', key('wakers', gate.name), 0, me.id .. ' ' .. fence) end
+    return
+  end
+  occupy(me, lane, -1)
   redis_call('HSET', key('held', me.id), fence, 'w' .. string.sub(seat, 2))
 end
 
