@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -11,15 +12,23 @@ from tests.chaos import history, notes, terms
 # What a caller may be told on the way to its value, and the fault that must have struck for that.
 EXCUSES = {
     r"ThreadBusyError": None,
-    r"WorkerLostError": None,  # `check_history` counts the deaths
+    r"WorkerLostError": None,  # `HistoryCheck` counts the deaths
     r"ValueError: .* is not waiting for an answer": "freeze_coordinator",
     r"FuncgraphError: The process that invoked run \w+ is gone": None,
     r"StorageError: Cannot use Redis": None,  # at a process's first use, which does not wait
     r"StorageError: Redis is out of memory": "fill_redis",
     r"RunCancelledError: .*celery purge": "purge_queue",
 }
+# Also, for an order that was open when Redis was emptied. Its two coordinators may then both send its input again.
+LOSSES = [
+    r"StorageError: Redis has lost run",
+    r"FuncgraphError: Run \w+ is gone",
+    r"LookupError: .* has no run to attach to",
+    r"ValueError: .* is not waiting for an answer",
+    r"RunCancelledError: .*replaced by new input",
+]
 ENGINE_FAILURES = re.compile(r".*(?:could not apply|background step failed|batch of writes to Redis failed).*")
-KEPT_KEYS = re.compile(r"format|clock|stats|pools|processes|leases|(serving|free):.*|celery.*_kombu\.binding\..*")
+KEPT_KEYS = re.compile(r"format|clock|stats|pools|processes|leases|(serving|free):.*|celery.*_kombu\.binding.*")
 
 
 @dataclass
@@ -46,7 +55,14 @@ class Evidence:
         self.faults = Counter(each.name for each in self.notes["fault"])
         # The attempts whose result some caller was given.
         self.accepted = [self.attempts[id] for id in {terms.read_token(each.token)[0] for each in self.notes["seen"]}]
-        self.written = set()  # tokens that reached Redis
+        ended = {each.thread: each.time for each in self.notes["value"]}
+        emptyings = zip((f for f in self.notes["fault"] if f.name == "empty_redis"), self.notes["emptied"], strict=True)
+        self.emptied = {
+            thread
+            for before, after in emptyings
+            for thread, order in self.orders.items()
+            if order.time < after.time and ended.get(thread, math.inf) > before.time
+        }
 
 
 def check_values(evidence):
@@ -54,7 +70,6 @@ def check_values(evidence):
         order = evidence.orders[each.thread]
         if each.value != terms.RIGHT_VALUE[order.flow](order.n):
             yield f"wrong value: {each.value!r} for {order}"
-    # A coordinator may be killed between logging an order and placing it.
     for path in (evidence.folder / "open").iterdir():
         yield f"run never ended: {evidence.orders[path.stem]}"
     ended = {each.thread for each in evidence.notes["value"]}
@@ -62,29 +77,33 @@ def check_values(evidence):
         yield f"run gave no value: {evidence.orders[thread]}"
     excuses = [text for text, fault in EXCUSES.items() if fault is None or evidence.faults[fault]]
     for thread, error in {(each.thread, each.error) for each in evidence.notes["error"]}:
-        if not any(re.match(text, error) for text in excuses):
+        if not any(re.match(text, error) for text in excuses + LOSSES * (thread in evidence.emptied)):
             yield f"unexpected error: {error} {evidence.orders[thread]}"
 
 
 def check_calls(evidence):
-    ids, results = defaultdict(set), defaultdict(set)
+    runs, ids, results = defaultdict(set), defaultdict(set), defaultdict(set)
     for each in evidence.attempts.values():
-        ids[each.thread, each.step].add(each.call)
+        runs[each.thread].add(each.run)
+        ids[each.run, each.step].add(each.call)
     for each in evidence.accepted:
-        results[each.step if each.step.startswith("cached") else each.call].add(each.attempt)
+        results[each.call].add(each.attempt)
+    for thread in runs.keys() - evidence.emptied:
+        if len(runs[thread]) > 1:
+            yield f"run began again: {evidence.orders[thread]}"
     yield from (f"one step became two calls: {step} {calls}" for step, calls in ids.items() if len(calls) > 1)
     yield from (f"callers saw two results: {call} {found}" for call, found in results.items() if len(found) > 1)
     for each in evidence.notes["seen"]:
         attempt = evidence.attempts[terms.read_token(each.token)[0]]
-        if attempt.thread != each.thread and not attempt.step.startswith("cached"):
+        if attempt.run != each.run and not attempt.step.startswith("cached"):
             yield f"result went to another run: {each}"
 
 
 def check_sleeps(evidence):
-    fell_asleep = {each.thread: evidence.ends[each.attempt] for each in evidence.accepted if each.step == "awake"}
+    fell_asleep = {each.run: evidence.ends[each.attempt] for each in evidence.accepted if each.step == "awake"}
     for each in evidence.attempts.values():
         if each.step == "woken":
-            slept = each.time - fell_asleep[each.thread]
+            slept = each.time - fell_asleep[each.run]
             if slept < terms.nap_seconds(evidence.orders[each.thread].n) - 0.002:  # Redis counts whole ms
                 yield f"sleep ended early: after {slept:.3f} s, {each}"
 
@@ -101,59 +120,80 @@ def check_streams(evidence):
     spoken = defaultdict(set)
     for each in evidence.accepted:
         if each.step.startswith("say"):
-            spoken[each.thread] |= {terms.token(each.attempt, what) for what in ("first chunk", "last chunk")}
+            spoken[each.run] |= {terms.token(each.attempt, what) for what in ("first chunk", "last chunk")}
     for each in evidence.notes["stream"]:
         if each.rejoined != each.whole or len(set(each.whole)) < len(each.whole):
             yield f"rejoined stream differs: {each}"
-        if missing := spoken[each.thread] - set(each.rejoined):
+        if missing := spoken[each.run] - set(each.rejoined):
             yield f"stream lacks chunks: {missing} {each}"
 
 
-def check_history(evidence):
-    steps = {each.call: each.step for each in evidence.attempts.values()}
-    cancelled_at = {each.run: each.time for each in reversed(evidence.notes["cancelled"])}
-    holders, succeeded, runs, granted, metered, seated = {}, {}, {}, Counter(), [], set()
-    for step in history.steps(evidence.folder / "aof"):
-        for token in set(step.tokens) - evidence.written:
+class HistoryCheck:
+    """Goes through Redis's transactions in order."""
+
+    def __init__(self, evidence):
+        self.evidence = evidence
+        self.kinds = {each.call: each.step for each in evidence.attempts.values()}
+        self.cancelled_at = {each.run: each.time for each in reversed(evidence.notes["cancelled"])}
+        self.written, self.recorded, self.granted = set(), set(), Counter()
+        self.forget()
+
+    def forget(self):
+        self.holders, self.succeeded, self.runs, self.computed, self.metered = {}, {}, {}, {}, []
+
+    def is_a(self, kind, call):
+        return self.kinds.get(call, "").startswith(kind)
+
+    def __iter__(self):
+        for step in history.steps(self.evidence.folder / "aof"):
+            if step.empties:
+                self.forget()
+            yield from itertools.chain(self.writes(step), self.grants(step), self.records(step))
+        # These two also fail if the history was misread, so that the others cannot pass on nothing.
+        for call, pid in Counter((each.call, each.pid) for each in self.evidence.attempts.values()) - self.granted:
+            yield f"started without a grant: {call} in process {pid}"
+        for each in self.evidence.accepted:
+            if terms.token(each.attempt, "result") not in self.recorded:
+                yield f"result seen but not recorded: {each}"
+
+    def writes(self, step):
+        for token in set(step.tokens) - self.written:
             id, what = terms.read_token(token)
-            if holders.get((attempt := evidence.attempts[id]).call) != attempt.pid:
+            if self.holders.get((attempt := self.evidence.attempts[id]).call) != attempt.pid:
                 yield f"stale attempt wrote: a {what}, {attempt}"
-        evidence.written.update(step.tokens)
+        self.written.update(step.tokens)
+
+    def grants(self, step):
         for call, pid in step.grants:
-            run, time = call.partition("-")[0], step.calls[call].get("started", 0) / 1000
-            if call in succeeded:
+            run, time = call.partition("-")[0], step.calls[call]["started"]
+            if call in self.succeeded:
                 yield f"granted after success: {call}"
-            if runs.get(run) == "cancelled" or time > cancelled_at.get(run, time):
+            if self.runs.get(run) == "cancelled" or time / 1000 > self.cancelled_at.get(run, math.inf):
                 yield f"granted after a cancel: {call}"
-            holders[call] = pid
-            granted[call, pid] += 1
-            if steps.get(call, "").startswith("metered"):
-                metered.append(time)
-            if steps.get(call, "").startswith("seated"):
-                seated.add(call)
+            if self.is_a("metered", call):
+                self.metered = [each for each in self.metered if each > time - 1000 * terms.PER] + [time]
+                if len(self.metered) > terms.RATE:
+                    yield f"granted beyond a rate: {call}"
+            self.holders[call] = pid
+            self.granted[call, pid] += 1
+
+    def records(self, step):
         for call, record in step.calls.items():
-            outcome = step.outcomes.get(call, succeeded.get(call))
-            if call in succeeded and (record["status"], outcome) != ("done", succeeded[call]):
+            outcome = step.outcomes.get(call, self.succeeded.get(call))
+            if call in self.succeeded and (record["status"], outcome) != ("done", self.succeeded[call]):
                 yield f"outcome changed after success: {call}"
             if record["status"] == "done":
-                succeeded[call] = outcome
+                self.succeeded[call] = outcome
+                self.recorded.update(token.decode() for token in terms.TOKEN.findall(outcome or b""))
+                if self.is_a("cached", call) and self.computed.setdefault(self.kinds[call], outcome) != outcome:
+                    yield f"cached result computed twice: {call}"
             if record["status"] != "running":
-                holders.pop(call, None)
-                seated.discard(call)
+                self.holders.pop(call, None)
             if record.get("fault") == "lost" and record["attempt"] < 3:
                 yield f"given up before three deaths: {call}"
-        if step.grants and len(seated) > terms.SEATS:
-            yield f"granted beyond a limit: {sorted(seated)}"
-        runs |= {run: record["status"] for run, record in step.runs.items()}
-    for first, last in zip(metered, metered[terms.RATE :], strict=False):
-        if last - first < terms.PER:
-            yield f"granted beyond a rate: {terms.RATE + 1} attempts in {last - first:.3f} s"
-    # These two also fail if the history was misread, so that the checks above cannot pass on nothing.
-    for call, pid in Counter((each.call, each.pid) for each in evidence.attempts.values()) - granted:
-        yield f"started without a grant: {call} in process {pid}"
-    for each in evidence.accepted:
-        if terms.token(each.attempt, "result").encode() not in (succeeded.get(each.call) or b""):
-            yield f"result seen but not recorded: {each}"
+        if step.grants and len(seated := [call for call in self.holders if self.is_a("seated", call)]) > terms.SEATS:
+            yield f"granted beyond a limit: {seated}"
+        self.runs.update((run, record["status"]) for run, record in step.runs.items())
 
 
 def check_processes(evidence):
@@ -185,7 +225,7 @@ def orphans(client, pids):
 
 def check(folder, orphans):
     evidence = Evidence(folder)
-    checks = (check_values, check_calls, check_sleeps, check_seats, check_streams, check_history, check_processes)
+    checks = (check_values, check_calls, check_sleeps, check_seats, check_streams, HistoryCheck, check_processes)
     violations = [text for each in checks for text in each(evidence)]
     violations += [f"key without an owner: {name}" for name in orphans]
     errors = {(each.thread, each.error.partition(":")[0]) for each in evidence.notes["error"]}

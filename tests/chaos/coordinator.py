@@ -26,7 +26,7 @@ class Order:
     def __init__(self, thread, flow, n, how):
         self.thread, self.flow, self.n, self.how = thread, getattr(flows, flow), n, how
         self.config = {"configurable": {"thread_id": thread}}
-        self.chunks = []
+        self.followed, self.chunks = None, []
 
     def has_run(self):
         try:
@@ -64,6 +64,8 @@ class Order:
 
     def follow(self, run):
         """Leave the stream after every third chunk, and rejoin it."""
+        if run.id != self.followed:  # Redis lost the last one
+            self.followed, self.chunks = run.id, []
         while True:
             with contextlib.closing(run.stream("custom", after=self.chunks[-1][0] if self.chunks else None)) as stream:
                 before = len(self.chunks)
@@ -72,7 +74,7 @@ class Order:
             if len(self.chunks) == before:
                 break
         whole = [chunk.data for chunk in run.stream("custom")]
-        note("stream", thread=self.thread, rejoined=[data for _, data in self.chunks], whole=whole)
+        note("stream", run=run.id, rejoined=[data for _, data in self.chunks], whole=whole)
 
     def cancel(self, input):
         """Cancel the run from outside, and see that whoever waits for it hears."""

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from tests.chaos.notes import place
+from tests.chaos.notes import note, place
 from tests.chaos.terms import LEASE
 from tests.harness import Process
 
@@ -74,6 +74,12 @@ def restart_redis(rig, server, chance):
     yield chance.uniform(0, 1.5) * LEASE
     server.start()
     rig.compact()
+
+
+@fault(1, "redis")
+def empty_redis(rig, server, chance):
+    server.client.flushall()
+    note("emptied", rig.folder)
 
 
 @fault(5, "redis")

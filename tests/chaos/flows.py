@@ -34,7 +34,7 @@ class Attempt(contextlib.AbstractContextManager):
     def __init__(self, step):
         info = get_runtime().execution_info
         self.id, self.tries = secrets.token_hex(13), info.node_attempt
-        note("start", attempt=self.id, call=info.task_id, thread=info.thread_id, step=step)
+        note("start", attempt=self.id, call=info.task_id, run=info.run_id, thread=info.thread_id, step=step)
 
     def __exit__(self, *_):
         note("end", attempt=self.id)
@@ -48,7 +48,7 @@ class Attempt(contextlib.AbstractContextManager):
 
 def seen(result):
     value, token = result
-    note("seen", token=token, thread=get_runtime().execution_info.thread_id)
+    note("seen", token=token, run=get_runtime().execution_info.run_id)
     return value
 
 

@@ -14,6 +14,7 @@ from tests.chaos.terms import TOKEN
 class Step:
     """One transaction."""
 
+    empties: bool = False
     grants: list = field(default_factory=list)  # (call, the worker's pid)
     calls: dict = field(default_factory=dict)  # their new records
     runs: dict = field(default_factory=dict)
@@ -33,12 +34,14 @@ def _transactions(folder):
     for command in commands:
         if command[0].upper() == b"MULTI":
             yield list(iter(lambda: next(commands), [b"EXEC"]))
+        else:
+            yield [command]
 
 
 def steps(folder):
     pids = {}
     for commands in _transactions(folder):
-        step, grants = Step(), []
+        step, grants = Step(empties=commands[0][0].upper() == b"FLUSHALL"), []
         for verb, key, *rest in (command for command in commands if command[0] in (b"HSET", b"XADD")):
             step.tokens += [token.decode() for token in TOKEN.findall(b" ".join(rest))]
             name, _, id = key.decode().partition("}:")[2].partition(":")
