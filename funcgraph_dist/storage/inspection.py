@@ -15,6 +15,7 @@ from funcgraph_dist.storage import connect
 from funcgraph_dist.storage.keys import Keys
 
 Command = Sequence[Any]
+_PAGE = 2000
 
 
 class Reader:
@@ -45,6 +46,11 @@ class Reader:
                 pipeline.execute_command(*command)
             replies: list[Any] = pipeline.execute()
         return replies
+
+    def fields(self, key: str, names: Sequence[str]) -> list[bytes | None]:
+        """Fields of a hash, a page at a time, so that a large run never holds Redis up for long."""
+        with self.client() as client:
+            return [value for at in range(0, len(names), _PAGE) for value in client.hmget(key, names[at : at + _PAGE])]
 
     def close(self) -> None:
         self._client.close()

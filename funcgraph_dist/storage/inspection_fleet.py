@@ -26,6 +26,10 @@ class WorkerView:
     slots: dict[str, int]  # by kind: "sync" and "async"
     busy: dict[str, int]
 
+    @property
+    def status(self) -> str:
+        return "lost" if not self.live else "draining" if self.draining else "live"
+
 
 @dataclass
 class QueueView:

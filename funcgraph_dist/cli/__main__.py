@@ -1,0 +1,3 @@
+from funcgraph_dist.cli import main
+
+main(prog_name="funcgraph")

@@ -1,0 +1,108 @@
+"""`funcgraph resume`, `retry`, `cancel` and `delete`."""
+
+import shlex
+import sys
+import time
+from typing import Any
+
+import click
+
+from funcgraph_dist.cli import actions, inputs, words
+from funcgraph_dist.cli.progress import progress_bar
+from funcgraph_dist.cli.showing import describe, say_outcome
+from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json
+from funcgraph_dist.storage import link as links
+from funcgraph_dist.storage.inspection import Reader
+from funcgraph_dist.storage.inspection_progress import Tally
+from funcgraph_dist.storage.inspection_run import ACTIVE, find_run, get_run, outline
+from funcgraph_dist.storage.inspection_values import add_outcome
+from funcgraph_dist.storage.journal import Journal
+from funcgraph_dist.types import Config
+
+wait_option = click.option(
+    "--wait", is_flag=True, help="Follow the run until it ends or pauses, and exit as `run` does."
+)
+
+
+@click.command(short_help="Answer a paused run's question, and hand the run to workers.")
+@click.argument("thread")
+@click.argument("answer", type=inputs.Json())
+@click.option("--id", "question", help="The question to answer, if there are several.")
+@inputs.context_option
+@inputs.config_option
+@wait_option
+@json_option
+def resume(
+    thread: str, answer: Any, question: str | None, context: Any, config: Config | None, wait: bool, as_json: bool
+) -> None:
+    """Answer a paused run's question, and hand the run to workers. ANSWER is JSON or @file.
+
+    Context and config are deleted when a run stops, so pass them again if it needs them.
+    """
+    record = find_run(reader := Reader(), thread)
+    actions.resume(reader, record, answer, question=question, context=context, config=config)
+    _report(reader, record, wait=wait, as_json=as_json)
+
+
+@click.command(short_help="Have workers carry on a failed, abandoned or cancelled run.")
+@click.argument("thread")
+@inputs.context_option
+@inputs.config_option
+@wait_option
+@json_option
+def retry(thread: str, context: Any, config: Config | None, wait: bool, as_json: bool) -> None:
+    """Have workers carry on a failed, abandoned or cancelled run. Calls that are done do not run again.
+
+    Context and config are deleted when a run stops, so pass them again if it needs them.
+    """
+    record = find_run(reader := Reader(), thread)
+    actions.retry(reader, record, context=context, config=config)
+    _report(reader, record, wait=wait, as_json=as_json)
+
+
+@click.command()
+@click.argument("thread")
+@json_option
+def cancel(thread: str, as_json: bool) -> None:
+    """Stop a thread's run and all its calls."""
+    record = find_run(reader := Reader(), thread)
+    actions.cancel(reader, record)
+    run = outline(get_run(reader, record["id"]))
+    say_json(describe(run)) if as_json else say(f"Cancelled run {run.id}.")
+
+
+@click.command(short_help="Delete a thread, with its checkpoints and runs.")
+@click.argument("thread")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@json_option
+def delete(thread: str, yes: bool, as_json: bool) -> None:
+    """Delete a thread, with its checkpoints and all its runs. A run that is under way is cancelled."""
+    run = outline(find_run(Reader(), thread))
+    if not yes:
+        if not sys.stdin.isatty():
+            raise actions.RefusedError("Deleting cannot be undone, and there is no terminal to ask at. Pass --yes.")
+        if not click.confirm(words.printable(f"Delete the thread {run.thread_id!r} and all its runs?"), err=True):
+            raise actions.RefusedError("Nothing was deleted.")
+    actions.delete(run.record)
+    say_json({"thread_id": run.thread_id, "deleted": True}) if as_json else say(f"Deleted {run.thread_id!r}.")
+
+
+def _report(reader: Reader, before: dict[str, Any], *, wait: bool, as_json: bool) -> None:
+    if wait:
+        tally = Tally(Journal(links.current(), before["id"], before["thread"]), before.get("events", 0))
+        with progress_bar(before["flow"], lambda: tally):
+            while get_run(reader, before["id"])["status"] in ACTIVE:
+                time.sleep(0.1)
+    run = outline(get_run(reader, before["id"]))
+    add_outcome(reader, run)
+    if as_json:
+        say_json(describe(run))
+    elif not wait:
+        say(f"Handed to workers. Follow it with: funcgraph show {shlex.quote(run.thread_id)}")
+    elif run.status == "done":
+        say(words.pretty(run.output))
+    else:
+        say(f"Status: {run.status}")
+        say_outcome(run)
+    if wait:
+        sys.exit({"done": Exit.OK, "paused": Exit.PAUSED}.get(run.status, Exit.FAILED))

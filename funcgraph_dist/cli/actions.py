@@ -1,0 +1,74 @@
+"""Acting on a run without the user's code. The commands and the dashboard share these; each takes a run's record."""
+
+from typing import Any
+
+from funcgraph_dist.errors import FuncgraphError
+from funcgraph_dist.pregel import opening, runs
+from funcgraph_dist.pregel.config import merge
+from funcgraph_dist.settings import DEFAULT_QUEUE
+from funcgraph_dist.storage import link as links
+from funcgraph_dist.storage.inspection import Reader
+from funcgraph_dist.storage.inspection_fleet import read_workers
+from funcgraph_dist.storage.inspection_run import get_run
+from funcgraph_dist.storage.inspection_waits import no_taker
+from funcgraph_dist.storage.saver import Thread
+from funcgraph_dist.storage.spaces import SHARED
+from funcgraph_dist.types import CONF, Command, Config
+
+Record = dict[str, Any]
+
+
+class RefusedError(FuncgraphError):
+    """The action does not fit the state of the run or of the fleet. Nothing was changed."""
+
+
+def resume(
+    reader: Reader, record: Record, answer: Any, *, question: str | None, context: Any, config: Config | None = None
+) -> None:
+    pending = record.get("pending", "").split()
+    if not pending:
+        advice = " Retry it instead." if record["status"] in ("failed", "abandoned", "cancelled") else ""
+        raise RefusedError(f"The run has no question to answer: its status is {record['status']}.{advice}")
+    if question is None and len(pending) > 1:
+        raise ValueError(f"The run has {len(pending)} questions. Choose one with --id: {', '.join(pending[:20])}.")
+    if question is not None and question not in pending:
+        raise RefusedError(f"The question {question!r} is unknown, or has been answered. Look at the run again.")
+    # Always by id: the answer may be null, or itself look like a dict of answers.
+    _hand_over(reader, record, Command(resume={question or pending[0]: answer}), context, config)
+
+
+def retry(reader: Reader, record: Record, *, context: Any, config: Config | None = None) -> None:
+    if record["status"] == "done":
+        raise RefusedError("The run is done, so there is nothing to retry. Run the thread with new input.")
+    if record["status"] == "paused":
+        raise RefusedError("The run is paused at a question. Resume it with an answer.")
+    _hand_over(reader, record, None, context, config)
+
+
+def cancel(reader: Reader, record: Record) -> None:
+    runs.Run(_thread(record), record["id"]).cancel()
+    if (status := get_run(reader, record["id"])["status"]) != "cancelled":
+        raise RefusedError(f"The run had ended already, so it stays {status}.")
+
+
+def delete(record: Record) -> None:
+    _thread(record).delete()
+
+
+def _thread(record: Record) -> Thread:
+    # Each leg states its saver's ttl again, and the saver is in the user's code.
+    return Thread(links.current(), record["thread"], {"ttl": record["ttl"]} if "ttl" in record else {})
+
+
+def _hand_over(reader: Reader, record: Record, command: Command | None, context: Any, config: Config | None) -> None:
+    flow, thread = record["flow"], _thread(record)
+    if thread.key.partition(":")[0] != SHARED:
+        raise RefusedError("The thread is in an InMemorySaver, so only the process that owns it can carry it on.")
+    if missing := no_taker(read_workers(reader), DEFAULT_QUEUE, flow):
+        raise RefusedError(f"No worker can carry on {flow!r}, so nothing was changed. It needs {missing}.")
+    merged = merge(config, {CONF: {"thread_id": thread.id}})
+    plan = opening.plan_resume(thread, flow, command, merged)
+    # Whoever chose this action looked at `record`. If the thread has moved on since, they have not seen it.
+    if plan.run_id != record["id"] or plan.options.get("expect") != record["leg"]:
+        raise RefusedError(f"The thread {thread.id!r} has moved on to a later run. Look at that one.")
+    runs.start(thread, plan, {"flow": flow, "kind": record["kind"], "events": True}, merged, context)

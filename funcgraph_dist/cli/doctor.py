@@ -1,0 +1,108 @@
+"""`funcgraph doctor`: what is wrong with Redis or the fleet, and how to fix it."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, Literal
+
+import click
+
+from funcgraph_dist.cli.terminal import Exit, console, json_option, say_json, status, table
+from funcgraph_dist.storage import connect
+from funcgraph_dist.storage.inspection import Reader
+from funcgraph_dist.storage.inspection_fleet import FleetView, read_fleet
+from funcgraph_dist.storage.inspection_waits import count_of, no_taker
+from funcgraph_dist.storage.keys import FORMAT
+
+_NEARLY_FULL = 0.9
+
+
+@dataclass
+class Finding:
+    check: str
+    level: Literal["ok", "warning", "problem"]
+    message: str
+
+
+@click.command(short_help="Check Redis, queues and versions, and name each fix.")
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check Redis, queues and versions, and name each fix. A problem exits with 1; a warning does not."""
+    reader = Reader()
+    info, stored = reader.ask(["INFO"], ["GET", reader.keys("format")])
+    findings = list(_redis(info, connect.address(reader.settings)))
+    if int(stored or 0) > FORMAT:  # nothing else in it can be trusted to read as it does here
+        message = f"Redis holds storage format {int(stored)}, and this reads {FORMAT}. Upgrade funcgraph_dist here."
+        findings.append(Finding("versions", "problem", message))
+    else:
+        fleet = read_fleet(reader)
+        findings += [*_workers(fleet), *_queues(fleet), _versions(fleet)]
+    if as_json:
+        say_json({"findings": findings})
+    else:
+        console().print(
+            table(["Check", "Result", ""], [[each.check, status(each.level), each.message] for each in findings])
+        )
+    sys.exit(Exit.FAILED if any(each.level == "problem" for each in findings) else Exit.OK)
+
+
+def _redis(info: dict[str, Any], address: str) -> Iterator[Finding]:
+    reasons = connect.unfitness(info)
+    for reason in reasons:
+        yield Finding("redis", "problem", f"Redis cannot be used: {reason}.")
+    if not reasons:
+        yield Finding("redis", "ok", f"Version {info['redis_version']} at {address}, and it evicts nothing.")
+    if info.get("role") == "slave":
+        yield Finding(
+            "redis", "problem", "This is a replica. Point FUNCGRAPH_REDIS_URL at the primary, or at Sentinel."
+        )
+
+    if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
+        yield Finding(
+            "persistence", "problem", "Its last write to disk failed. See its log; free space or fix permissions."
+        )
+    elif info.get("aof_enabled"):
+        yield Finding("persistence", "ok", "The append-only file is on.")
+    else:
+        yield Finding("persistence", "warning", "A restart would lose recent results, or all. Set appendonly yes.")
+
+    used, most = info["used_memory"], info.get("maxmemory", 0)
+    message = f"{used / 2**20:,.0f} MB used{f' of {most / 2**20:,.0f} MB' if most else ''}."
+    if most and used > most * _NEARLY_FULL:
+        fix = "A full Redis refuses new work. Raise maxmemory, delete old threads, or set RedisSaver(ttl=)."
+        yield Finding("memory", "problem" if used >= most else "warning", f"{message} {fix}")
+    else:
+        yield Finding("memory", "ok", message)
+
+
+def _workers(fleet: FleetView) -> Iterator[Finding]:
+    if live := sum(worker.live for worker in fleet.workers):
+        yield Finding("workers", "ok", f"{count_of(live, 'worker')} live.")
+    else:
+        yield Finding("workers", "problem", "No worker is up. Start one: celery -A workers worker --include MODULE")
+    for worker in fleet.workers:
+        if not worker.live:
+            yield Finding("workers", "warning", f"{worker.name!r} has missed its lease. See its log, and restart it.")
+
+
+def _queues(fleet: FleetView) -> Iterator[Finding]:
+    stuck: dict[str, int] = {}
+    for queue in fleet.queues:
+        for task, depth in queue.tasks.items():
+            if missing := no_taker(fleet, queue.name, task):
+                stuck[missing] = stuck.get(missing, 0) + depth
+    for missing, depth in stuck.items():
+        yield Finding("queues", "problem", f"{count_of(depth, 'job')} waiting for {missing}")
+    if not stuck:
+        yield Finding("queues", "ok", "Every queued job has a worker that can run it.")
+
+
+def _versions(fleet: FleetView) -> Finding:
+    here = version("funcgraph-dist")
+    others = [each for each in fleet.workers if each.live and (each.version, each.format) != (here, FORMAT)]
+    if not others:
+        return Finding("versions", "ok", f"No worker differs from this command's funcgraph_dist {here}.")
+    names = ", ".join(f"{each.name} has {each.version}" for each in others)
+    level: Any = "problem" if any(each.format != FORMAT for each in others) else "warning"
+    return Finding("versions", level, f"This is funcgraph_dist {here}, but {names}. Install one version everywhere.")

@@ -1,0 +1,99 @@
+"""The processes of `funcgraph dev`."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import watchfiles
+
+from funcgraph_dist import settings
+from funcgraph_dist.cli.actions import RefusedError
+from funcgraph_dist.cli.terminal import say
+from funcgraph_dist.errors import StorageError
+from funcgraph_dist.storage import link as links
+from funcgraph_dist.storage.inspection import Reader
+
+_WORKER_GRACE, _REDIS_GRACE = 5, 30  # seconds
+
+
+@contextlib.contextmanager
+def _child(command: Sequence[Any], grace: float, **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    # In a session of its own, so that Ctrl-C reaches only this process, which stops the worker before its Redis.
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        try:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(grace)
+        finally:  # also when Ctrl-C comes during the wait
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def redis_server(folder: Path) -> Iterator[tuple["subprocess.Popen[bytes]", str]]:
+    """A Redis that only this user can reach, since it listens on a private socket and on no port."""
+    if not (binary := shutil.which("redis-server") or shutil.which("valkey-server")):
+        raise StorageError("There is no redis-server on PATH. Install Redis 7 or later, or Valkey.")
+    if not folder.exists():
+        folder.mkdir(0o700, parents=True)
+        (folder / ".gitignore").write_text("*\n", "utf-8")
+    path, log = folder / "redis.sock", folder / "redis.log"
+    if len(os.fsencode(path)) > 100:
+        raise ValueError(f"{path} is too long for a socket. Choose a folder with a shorter path, with --data.")
+    options = {"port": 0, "unixsocket": path, "unixsocketperm": 600, "appendonly": "yes", "save": "", "logfile": log}
+    command = [binary, *(str(part) for name, value in options.items() for part in (f"--{name}", value))]
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RefusedError(
+                f"Another `funcgraph dev`, or its Redis, is using {folder}. Stop it, or choose another --data."
+            ) from None
+        # Redis holds the lock too, so that no second one writes its files even if this process is killed.
+        with _child(command, _REDIS_GRACE, cwd=folder, pass_fds=[lock.fileno()]) as process:
+            settings.configure(redis_url=(url := f"unix://{quote(str(path))}"))
+            while not _answers():
+                if process.poll() is not None:
+                    raise StorageError(f"Redis stopped as it started. See {log}.")
+                time.sleep(0.05)
+            try:
+                yield process, url
+            finally:
+                links.close()
+
+
+def _answers() -> bool:
+    with contextlib.closing(Reader()) as reader, contextlib.suppress(StorageError):
+        return bool(reader.ask(["PING"]))
+    return False
+
+
+def keep_worker(redis: "subprocess.Popen[bytes]", url: str, modules: Sequence[str], queues: str) -> None:
+    command = [sys.executable, "-m", "celery", "--quiet", "-A", "workers", "worker", "-Q", queues]
+    command += ["-n", f"dev@{socket.gethostname()}", *(["--include", ",".join(modules)] if modules else [])]
+    # Bytecode is checked by size and whole seconds, so a cached copy could hide a quick second edit.
+    env = os.environ | {"FUNCGRAPH_REDIS_URL": url, "PYTHONDONTWRITEBYTECODE": "1"}
+    edits = watchfiles.watch(".", watch_filter=watchfiles.PythonFilter(), rust_timeout=300, yield_on_timeout=True)
+    next(edits)  # starts the watch, so that no edit after the worker's imports is missed
+    while True:
+        with _child(command, _WORKER_GRACE, env=env) as worker:
+            is_up = True
+            while not (changed := next(edits)):
+                if redis.poll() is not None:
+                    raise StorageError("The local Redis has stopped. See redis.log in the --data folder.")
+                if is_up and worker.poll() is not None:
+                    is_up = False
+                    say("The worker has stopped. It starts again at the next edit.", err=True)
+            say(f"{os.path.relpath(min(path for _, path in changed))} changed: restarting the worker.", err=True)

@@ -1,0 +1,128 @@
+"""`funcgraph show`: what a run has done, and what it is waiting for."""
+
+import shlex
+from typing import Any
+
+import click
+from rich.text import Text
+
+from funcgraph_dist.cli import words
+from funcgraph_dist.cli.terminal import console, json_option, say, say_json, status, table, text
+from funcgraph_dist.storage.inspection import Reader
+from funcgraph_dist.storage.inspection_run import Call, NotFoundError, RunView, find_run, pick, read_run
+from funcgraph_dist.storage.inspection_values import LARGEST, add_outcome, add_values
+from funcgraph_dist.storage.inspection_waits import add_waits, count_of
+
+_MOST_SHOWN = 20  # questions and reasons
+_MOST_INDENTS = 12
+
+
+@click.command(short_help="Show a run's calls, errors and questions, and what it waits for.")
+@click.argument("thread")
+@click.option(
+    "--limit", type=click.IntRange(1), help="Calls to show, unfinished first.  [default: 50; with --json, all]"
+)
+@click.option("--call", "call_id", metavar="ID", help="Show one call in full, with its values and tracebacks.")
+@json_option
+def show(thread: str, limit: int | None, call_id: str | None, as_json: bool) -> None:
+    """Show the latest run of THREAD, or the run with that id."""
+    reader = Reader()
+    run = read_run(reader, find_run(reader, thread))
+    add_waits(reader, run)
+    if call_id is not None:
+        if not (calls := [call for call in run.calls if call_id in (call.id, _short_id(call))]):
+            raise NotFoundError(
+                f"The run has no call {call_id!r}. Take an id from the last column of `funcgraph show`."
+            )
+        add_values(reader, run, calls, LARGEST)
+        return say_json(calls[0]) if as_json else _say_call(run, calls[0])
+    calls = pick(run, limit or 50) if limit or not as_json else run.calls
+    add_outcome(reader, run)
+    add_values(reader, run, [*calls, *filter(None, [run.carrier])])
+    if as_json:
+        details = {"now": run.now, "waiting_for": run.waiting_for, "counts": run.counts(), "body": run.carrier}
+        return say_json({**describe(run), **details, "calls": calls})
+    _say_run(run, calls)
+
+
+def describe(run: RunView) -> dict[str, Any]:
+    names = ("id", "thread_id", "entrypoint", "status", "started", "ended", "output", "error", "questions")
+    return {name: getattr(run, name) for name in names}
+
+
+def say_outcome(run: RunView) -> None:
+    for question in run.questions[:_MOST_SHOWN]:
+        say(f"\nQuestion: {words.brief(question['value'], 2000)}")
+        if question["schema"]:
+            say(f"  Schema: {words.brief(question['schema'], 2000)}")
+        if question["refusal"]:
+            say(f"  The last answer was refused. {words.headline(question['refusal'])}")
+        which = f" --id {question['id']}" if len(run.questions) > 1 else ""
+        say(f"  Answer with: funcgraph resume {words.printable(shlex.quote(run.thread_id))} ANSWER{which}")
+    if len(run.questions) > _MOST_SHOWN:
+        say(f"\nThere are {len(run.questions):,} questions in all; --json lists them.")
+    if run.error:
+        say(f"\n{words.traceback(run.error)}")
+    if run.status == "done":
+        say(f"\nOutput: {words.brief(run.output, 2000)}")
+
+
+def _say_run(run: RunView, calls: list[Call]) -> None:
+    screen = console()
+    screen.print(text(run.thread_id, "bold"), status(run.status), text(run.entrypoint), sep="  ")
+    took = words.duration((run.ended or run.now) - run.started)
+    say(f"Run {run.id}, started {words.moment(run.started)}, {f'stopped after {took}' if run.ended else f'{took} ago'}")
+    if counts := run.counts():
+        say(f"{count_of(counts.total(), 'call')}: {', '.join(f'{n:,} {word}' for word, n in counts.most_common())}")
+    if run.waiting_for:
+        screen.print("\nWaiting for", style="bold yellow")
+        for reason in run.waiting_for[:_MOST_SHOWN]:
+            screen.print(text(f"  {reason}"), soft_wrap=True)
+    if calls:
+        screen.print()
+        rows = [_row(run, call) for call in calls]
+        screen.print(table(["Call", "Status", ">Try", "Worker", ">Queued", ">Ran", "Id"], rows))
+    if hidden := len(run.calls) - len(calls):
+        say(f"… and {hidden:,} more. Raise --limit to see them.")
+    say_outcome(run)
+
+
+def _short_id(call: Call) -> str:
+    scope, _, number = call.id.partition(".")
+    return f"{scope[:8]}.{number}"
+
+
+def _row(run: RunView, call: Call) -> list[Any]:
+    indent = "│ " * min(call.depth, _MOST_INDENTS)
+    label = Text.assemble((indent, "dim"), text(words.signature(call, 40)))
+    if call.kind != "sleep" and call.status in ("done", "cached", "answered"):
+        label.append_text(text(f" → {words.brief(call.result, 30)}", "dim"))
+    notes = [
+        (f"attempt {number} on {each.worker}: {words.headline(each.error) if each.error else 'worker lost'}", "dim")
+        for number, each in enumerate(call.attempts, 1)
+        if each.error or each.outcome == "lost"
+    ][-3:]
+    notes += [(words.headline(call.error), "red")] if call.error else []
+    notes += [(words.wait(call, run.now), "yellow")] if call.waiting_for else []
+    for note, style in notes:
+        label.append(f"\n{indent}  ", "dim").append_text(text(note, style))
+    if not call.attempts:
+        return [label, status(call.status), "", "", "", "", text(_short_id(call), "dim")]
+    last, tries = call.attempts[-1], run.stored[call.id].state["attempt"]
+    times = words.time_queued(last, run.now), words.time_running(last, run.now)
+    return [label, status(call.status), tries or "", last.worker or "", *times, text(_short_id(call), "dim")]
+
+
+def _say_call(run: RunView, call: Call) -> None:
+    console().print(text(call.task, "bold"), status(call.status), text(words.wait(call, run.now), "yellow"), sep="  ")
+    for name, value in [*enumerate(call.args), *call.kwargs.items()]:
+        say(f"Argument {name}: {words.pretty(value)}")
+    for number, each in enumerate(call.attempts, 1):
+        queued, ran = words.time_queued(each, run.now) or "-", words.time_running(each, run.now) or "-"
+        say(f"Attempt {number}: {each.outcome}, worker {each.worker or '-'}, queued {queued}, ran {ran}")
+        if each.error:
+            say(words.traceback(each.error))
+    if call.error:
+        say(words.traceback(call.error))
+    elif call.status in ("done", "cached", "answered"):
+        say(f"Result: {words.pretty(call.result)}")
