@@ -2,6 +2,8 @@
 
 import importlib
 
+import wrapt
+
 from funcgraph_dist.calls import dispatch
 from funcgraph_dist.calls.context import get_config, get_runtime, get_store, get_stream_writer, interrupt, sleep
 from funcgraph_dist.calls.futures import SyncAsyncFuture
@@ -31,7 +33,7 @@ from funcgraph_dist.settings import configure
 from funcgraph_dist.storage.cache import InMemoryCache, RedisCache
 from funcgraph_dist.storage.index import RunInfo, RunPage, alist_runs, list_runs
 from funcgraph_dist.storage.items import Item, SearchItem
-from funcgraph_dist.storage.saver import InMemorySaver, RedisSaver
+from funcgraph_dist.storage.saver import InMemorySaver, MemorySaver, RedisSaver
 from funcgraph_dist.storage.store import BaseStore, InMemoryStore, RedisStore
 from funcgraph_dist.types import (
     END,
@@ -40,17 +42,39 @@ from funcgraph_dist.types import (
     CachePolicy,
     Chunk,
     Command,
+    Durability,
     GraphOutput,
     Interrupt,
     Limit,
     RetryPolicy,
+    RunnableConfig,
     Runtime,
     StateSnapshot,
+    StreamMode,
     StreamWriter,
     TimeoutPolicy,
 )
 
 dispatch.fleet = lambda: importlib.import_module("funcgraph_dist.fleet")
+
+
+def _load_with(library: str, module: str, function: str | None = None) -> None:
+    """Load an integration once its library has been imported, whether that was earlier, is later, or is never."""
+
+    def load(_: object) -> None:
+        loaded = importlib.import_module(f"{__name__}.{module}")
+        if function:
+            getattr(loaded, function)()
+
+    wrapt.register_post_import_hook(load, library)
+
+
+_load_with("langchain_core.messages.base", "langgraph.messages")
+_load_with("langchain_core.tracers.context", "langgraph.tokens")
+_load_with("langgraph.pregel", "langgraph.graphs")
+_load_with("langgraph.graph.state", "langgraph.refusals", "guard_graphs")
+_load_with("langgraph.func", "langgraph.refusals", "guard_decorators")
+_load_with("opentelemetry.sdk.trace", "observability.traces", "attach")
 
 __all__ = [
     "END",
@@ -62,6 +86,7 @@ __all__ = [
     "ChannelWriteEntry",
     "Chunk",
     "Command",
+    "Durability",
     "EmptyInputError",
     "EphemeralValue",
     "FuncgraphError",
@@ -75,6 +100,7 @@ __all__ = [
     "Item",
     "LastValue",
     "Limit",
+    "MemorySaver",
     "NodeTimeoutError",
     "Pregel",
     "PregelNode",
@@ -88,11 +114,13 @@ __all__ = [
     "RunCancelledError",
     "RunInfo",
     "RunPage",
+    "RunnableConfig",
     "Runtime",
     "SearchItem",
     "SerializationError",
     "StateSnapshot",
     "StorageError",
+    "StreamMode",
     "StreamWriter",
     "SyncAsyncFuture",
     "ThreadBusyError",

@@ -1,5 +1,7 @@
 """The functions that user code calls to reach the run that it is part of."""
 
+import os
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +12,22 @@ if TYPE_CHECKING:
     from funcgraph_dist.calls.scope import Scope
 
 CURRENT: ContextVar["Scope | None"] = ContextVar("funcgraph_scope", default=None)
+os.register_at_fork(after_in_child=lambda: CURRENT.set(None))  # a forked child is no part of its parent's run
+
+# Set once LangGraph is loaded. It gives the scope of the graph's node that is running here, if no function of ours
+# has been entered since.
+node_scope: "Callable[[], Scope | None] | None" = None
+
+
+def find_scope() -> "Scope | None":
+    return (node_scope and node_scope()) or CURRENT.get()
 
 
 def current_scope(what: str) -> "Scope":
-    scope = CURRENT.get()
+    scope = find_scope()
     if scope is None:
         raise RuntimeError(
-            f"{what} was called outside an entrypoint. Call it from an @entrypoint or a @task. "
+            f"{what} was called outside an entrypoint. Call it from an @entrypoint, a @task or a LangGraph node. "
             "In a thread of your own, run it under contextvars.copy_context()."
         )
     return scope

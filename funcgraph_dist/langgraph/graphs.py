@@ -1,0 +1,81 @@
+"""Attaches the bridge to LangGraph's graphs. Loaded with `langgraph.pregel`."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import wrapt
+from langchain_core.runnables import Runnable
+from langchain_core.tracers.context import register_configure_hook
+from langgraph.errors import GraphInterrupt
+from langgraph.pregel import Pregel
+from langgraph.store.base import BaseStore
+from langgraph.types import Command
+
+import funcgraph_dist as ours
+from funcgraph_dist import waiting
+from funcgraph_dist.calls import context, hooks
+from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.langgraph import nodes, private
+from funcgraph_dist.langgraph.inner import InnerGraph, is_inner
+
+
+def _prepare(graph: Pregel[Any], input: Any, config: Any = None, **options: Any) -> tuple[Any, Any, Any, Any]:
+    """The input, config and options to run the graph with, and the caller if the graph is to be part of its run."""
+    if isinstance(input, ours.Command):
+        input = Command(resume=input.resume)
+    caller = None if nodes.current_node() else context.CURRENT.get()
+    if caller and is_inner(graph, config or {}, caller):
+        return input, config or {}, options, caller
+    if isinstance(input, Command) and input.resume is not None:
+        # LangGraph saves a bare answer and offers it again to later invocations. Our questions take only this one's.
+        config = {**(config or {})}
+        config["configurable"] = {**config.get("configurable", {}), private.ANSWER: input.resume}
+    return input, config, options, None
+
+
+def _stream(stream: Callable[..., Any], graph: Pregel[Any], args: Any, kwargs: Any) -> Any:
+    input, config, options, caller = _prepare(graph, *args, **kwargs)
+
+    def inside() -> Iterator[Any]:
+        inner = InnerGraph(graph, input, config, caller)
+        with inner.running():
+            yield from stream(inner.input, inner.config, **options | inner.options)
+
+    return inside() if caller else stream(input, config, **options)
+
+
+def _astream(astream: Callable[..., Any], graph: Pregel[Any], args: Any, kwargs: Any) -> Any:
+    input, config, options, caller = _prepare(graph, *args, **kwargs)
+
+    async def inside() -> AsyncIterator[Any]:
+        inner = await waiting.bridged(InnerGraph, graph, input, config, caller)
+        with inner.running():
+            async with contextlib.aclosing(astream(inner.input, inner.config, **options | inner.options)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    return inside() if caller else astream(input, config, **options)
+
+
+def _explain(error: BaseException) -> BaseException:
+    """LangGraph's own `interrupt`, `task` and the like find no graph in a function of ours, or the wrong one."""
+    lost = type(error) is RuntimeError and "outside of a runnable context" in str(error)
+    if not lost and (not isinstance(error, GraphInterrupt) or isinstance(error, Paused)):
+        return error
+    explained = RuntimeError(
+        "LangGraph's interrupt, task, get_config, get_runtime, get_store or get_stream_writer was called in a task or "
+        "an entrypoint of funcgraph_dist. Change the import: take it from funcgraph_dist, in place of langgraph."
+    )
+    explained.__cause__ = error
+    return explained
+
+
+wrapt.wrap_function_wrapper(Pregel, "stream", _stream)  # `invoke` goes through these too
+wrapt.wrap_function_wrapper(Pregel, "astream", _astream)
+register_configure_hook(ContextVar("funcgraph_watcher", default=nodes.Watcher()), inheritable=True)  # noqa: B039
+context.node_scope = nodes.node_scope
+hooks.explain.append(_explain)
+Runnable.register(ours.Pregel)  # so that an entrypoint can be a node
+BaseStore.register(ours.BaseStore)  # so that a tool can be given one

@@ -1,0 +1,179 @@
+"""A compiled graph that a task or a body invokes. It runs as a subgraph would, with its checkpoints in our journal."""
+
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.types import INTERRUPT, RESUME
+from langgraph.errors import GraphInterrupt
+from langgraph.pregel import Pregel
+from langgraph.pregel.protocol import StreamProtocol
+from langgraph.runtime import Runtime
+from langgraph.types import Command
+
+from funcgraph_dist import codec
+from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.langgraph import private
+from funcgraph_dist.langgraph.saver import RedisCheckpointSaver
+from funcgraph_dist.storage.journal import Journal, encode
+from funcgraph_dist.storage.records import Question, question_id
+
+_PAGE = 100
+
+
+class _JournalSaver(InMemorySaver):
+    """Journals each write as "<name>:graph:<n>". So the fence guards them, and they go when the thread does."""
+
+    def __init__(self, journal: Journal, name: str) -> None:
+        super().__init__(serde=RedisCheckpointSaver().serde)
+        self.askers: dict[str, tuple[str, str]] = {}  # by interrupt id: the namespace, and the task's id
+        self.answered: dict[str, int] = {}  # by task id: how many answers it has taken
+        self._journal = journal
+        self._prefix = f"{name}:graph:"
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()  # a gap in the numbers would hide every later write
+
+    def restore(self) -> int:
+        count = 0
+        while count % _PAGE == 0:
+            page = self._journal.get([f"{self._prefix}{n}" for n in range(count, count + _PAGE)])
+            for payload in filter(None, page):
+                self._apply(*self._journal.load(payload, "a checkpoint of a graph"))
+                count += 1
+            if page[0] is None:
+                break
+        self._numbers = itertools.count(count)
+        return count
+
+    def put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, versions: ChannelVersions
+    ) -> RunnableConfig:
+        changed = {name: value for name, value in checkpoint["channel_values"].items() if name in versions}
+        saved: RunnableConfig = self._save("put", config, {**checkpoint, "channel_values": changed}, metadata, versions)
+        return saved
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        self._save("put_writes", config, list(writes), task_id, task_path)
+
+    def _save(self, method: str, config: RunnableConfig, *args: Any) -> Any:
+        place = {key: config["configurable"].get(key) for key in ("thread_id", "checkpoint_ns", "checkpoint_id")}
+        data = encode([method, place, *args], "the state of a graph")
+        with self._lock:
+            self._journal.write("put", f"{self._prefix}{next(self._numbers)}", self._journal.stow(data))
+            return self._apply(method, place, *args)
+
+    def _apply(self, method: str, place: dict[str, Any], *args: Any) -> Any:
+        if method == "put":
+            return super().put({"configurable": place}, *args)
+        writes, asker = args[0], (place["checkpoint_ns"], args[1])
+        for channel, value in writes:
+            if channel == RESUME and isinstance(value, list):
+                self.answered[asker[1]] = len(value)
+            elif channel == INTERRUPT:
+                for each in value:  # a subgraph's parents save its interrupts too, under shorter namespaces
+                    self.askers[each.id] = max(asker, self.askers.get(each.id, asker))
+        return super().put_writes({"configurable": place}, *args)
+
+
+class InnerGraph:
+    def __init__(self, graph: Pregel[Any], input: Any, config: RunnableConfig, caller: Scope) -> None:
+        if isinstance(input, Command) and input.resume is not None:
+            raise RuntimeError(
+                f"The graph '{graph.name}' runs inside '{caller.name}', so it is resumed with its caller. "
+                "Resume the outer run, or give the graph a checkpointer and a thread_id of its own."
+            )
+        self.caller = caller
+        self.questions: dict[str, Question] = {}  # that calls of its nodes have asked
+        self._graph_name = graph.name
+        self._journal = journal = caller.journal
+        checkpointed = caller.frame.checkpointed
+        try:
+            data = encode(input, f"the input of '{graph.name}'")
+        except SerializationError:
+            if checkpointed:
+                raise
+            data = codec.dumps(None)
+        # LangGraph gives messages random ids in place. A replay would skip that, and then not match what followed.
+        self.input = codec.loads(data) if checkpointed else input
+        self.name, _, record = caller.ledger.enter("nested", f"langgraph:{graph.name}", data)
+        self._saver = saver = _JournalSaver(journal, self.name)
+        self.resuming = record is not None
+        restored = self.resuming and saver.restore() > 0
+        asked = {id: self._question_id(id) for id in saver.askers}
+        answers = zip(asked, journal.get([f"{id}:answer" for id in asked.values()]), strict=True)
+        resume = {id: journal.load(answer, "the answer to an interrupt") for id, answer in answers if answer}
+        self._given = {id: asked[id] for id in resume}
+        own = {key: value for key, value in config.get("configurable", {}).items() if not key.startswith("__pregel_")}
+        self.config: RunnableConfig = {
+            **config,
+            "configurable": {
+                **own,
+                "thread_id": caller.frame.thread_id or journal.run_id,
+                "checkpoint_ns": "",
+                "checkpoint_id": None,
+                private.INNER: self,
+                private.TASK_ID: caller.task_id,
+                private.CHECKPOINTER: saver if checkpointed else None,
+                private.RESUMING: restored,
+                private.RESUME_MAP: resume,
+                private.SCRATCHPAD: None,
+                private.STREAM: StreamProtocol(lambda chunk: None, set()),
+                private.RUNTIME: Runtime(context=caller.frame.context, store=graph.store, stream_writer=caller.write),
+            },
+        }
+        # A node's calls are filed under its checkpoint, which therefore has to be in the journal before they are.
+        self.options = {"durability": "sync"} if checkpointed and graph.checkpointer is not False else {}
+
+    def _question_id(self, interrupt_id: str) -> str:
+        """It changes once the node has taken the answer, in the same write, so no answer is given twice."""
+        _, task_id = self._saver.askers.get(interrupt_id, ("", ""))
+        return question_id(self._journal.run_id, f"{self.name}:{interrupt_id}:{self._saver.answered.get(task_id, 0)}")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Turns the graph's interrupts into a pause of its caller."""
+        try:
+            yield
+        except GraphInterrupt as interrupted:
+            if not self._saver.askers or not interrupted.args[0]:
+                raise RuntimeError(
+                    f"The graph '{self._graph_name}' paused inside '{self.caller.name}', where it cannot be resumed. "
+                    "That needs a checkpointer on the outer run, and interrupt() in place of interrupt_before or "
+                    "interrupt_after."
+                ) from None
+            pause = Paused(self.questions.get(each.id) or self._question(each) for each in interrupted.args[0])
+            self.caller.ledger.pause(pause)
+            raise pause from None
+        except ValueError:  # an answer that failed its response_schema would fail every resume: ask again
+            for interrupt_id, id in self._given.items():
+                if self._question_id(interrupt_id) == id:
+                    self._journal.write("put", f"{id}:answer", "")
+            raise
+        finally:
+            for interrupt_id, id in self._given.items():
+                if self._question_id(interrupt_id) != id:
+                    self._journal.write("put", f"{id}:used", 1)
+
+    def _question(self, interrupt: Any) -> Question:
+        value = self._journal.stow(encode(interrupt.value, f"a question of '{self._graph_name}'"))
+        return Question(
+            self._question_id(interrupt.id), value, codec.dumps(getattr(interrupt, "response_schema", None))
+        )
+
+
+def is_inner(graph: Pregel[Any], config: RunnableConfig, caller: Scope) -> bool:
+    """With its own checkpointer and a thread that the caller is not writing, a graph runs as it does anywhere."""
+    thread_id = {**(graph.config or {}).get("configurable", {}), **config.get("configurable", {})}.get("thread_id")
+    if graph.checkpointer is True:  # LangGraph refuses it: there is no parent graph to remember it between turns
+        return False
+    shared = caller.frame.checkpointed and str(thread_id) == caller.frame.thread_id
+    return not graph.checkpointer or thread_id is None or shared

@@ -1,0 +1,129 @@
+"""Knowing which node of a LangGraph graph is running here, and when it ends.
+
+A callback handler sees both. It is called inline, so what it sets as a node starts is in the node's context.
+"""
+
+import asyncio
+import sys
+import threading
+from contextvars import ContextVar, copy_context
+from types import CodeType
+from typing import Any
+from uuid import UUID
+
+from greenlet import greenlet
+from langchain_core.callbacks import BaseCallbackHandler
+from langgraph.config import get_config
+
+from funcgraph_dist import waiting
+from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist.langgraph import private
+from funcgraph_dist.langgraph.scopes import InnerNodeScope, NodeScope, RootNodeScope
+
+
+class Node:
+    """One execution of a node, or of a task of LangGraph's."""
+
+    def __init__(self, run_id: UUID, place: str, state: Any, outer: "Node | None") -> None:
+        self.run_id = run_id
+        self.place = place
+        self.state = state
+        self.outer = outer
+        self.inside = CURRENT.get()
+        self.scope: NodeScope | None = None
+        self.ended = False
+        self.lock = threading.Lock()  # a ToolNode runs its tools on several threads
+
+
+_NODE: ContextVar[Node | None] = ContextVar("funcgraph_node", default=None)
+
+
+def _live_node() -> Node | None:
+    # LangGraph runs a lone node in its caller's context, where it is still set after it has ended.
+    node = _NODE.get()
+    while node and node.ended:
+        node = node.outer
+    return node
+
+
+def current_node() -> Node | None:
+    """The node that is running here, unless a function of ours has been entered since."""
+    node = _live_node()
+    return node if node and node.inside is CURRENT.get() else None
+
+
+def node_scope() -> NodeScope | None:
+    if (node := current_node()) is None:
+        return None
+    if node.scope is None:
+        config = get_config()
+        # In a greenlet of its own a wait blocks the thread. Under `waiting.bridged` it would let the loop run another
+        # branch of the node, which would then wait for the lock for ever.
+        opener = greenlet(InnerNodeScope if config["configurable"].get(private.INNER) else RootNodeScope)
+        opener.gr_context = copy_context()
+        with node.lock:
+            node.scope = node.scope or opener.switch(config, node.state, _calling_code())
+    return node.scope
+
+
+def _calling_code() -> CodeType:
+    """Replay forgives a made-up id only while the caller's code is unchanged, and only the stack knows that code."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("funcgraph_dist."):
+        frame = frame.f_back
+    return frame.f_code
+
+
+class Watcher(BaseCallbackHandler):
+    run_inline = raise_error = True
+    ignore_llm = ignore_chat_model = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def on_chain_start(
+        self, serialized: Any, inputs: Any, *, run_id: UUID, metadata: dict[str, Any] | None = None, **_: Any
+    ) -> None:
+        place, outer = (metadata or {}).get("langgraph_checkpoint_ns"), _live_node()
+        if place and not (outer and outer.place == place):  # whatever a node runs inherits its metadata
+            _NODE.set(Node(run_id, place, inputs, outer))
+
+    # LangChain awaits a callback only if it is a coroutine function, and makes a new loop for one that sync code
+    # meets. So which form it is given depends on whether there is anything to wait for.
+
+    @property
+    def on_chain_end(self) -> Any:  # type: ignore[override]
+        return _aend if _may_wait() else _end
+
+    @property
+    def on_chain_error(self) -> Any:  # type: ignore[override]
+        return _afail if _may_wait() else _fail
+
+
+def _may_wait() -> bool:
+    node = _live_node()
+    return bool(node and node.scope and asyncio._get_running_loop())
+
+
+def _ending(run_id: UUID) -> NodeScope | None:
+    node = _live_node()
+    if node is None or node.run_id != run_id:
+        return None
+    scope = node.scope
+    node.ended, node.state, node.scope = True, None, None
+    return scope
+
+
+def _fail(error: BaseException | None, *, run_id: UUID, **_: Any) -> None:
+    if scope := _ending(run_id):
+        scope.end(error)
+
+
+async def _afail(error: BaseException | None, *, run_id: UUID, **_: Any) -> None:
+    if scope := _ending(run_id):
+        await (waiting.bridged if scope.loop else asyncio.to_thread)(scope.end, error)
+
+
+def _end(outputs: Any, *, run_id: UUID, **_: Any) -> None:
+    _fail(None, run_id=run_id)
+
+
+async def _aend(outputs: Any, *, run_id: UUID, **_: Any) -> None:
+    await _afail(None, run_id=run_id)

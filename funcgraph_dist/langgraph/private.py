@@ -1,0 +1,13 @@
+"""Entries of a run's `configurable` that LangGraph does not publish. tests/bridge/test_private_names.py pins each."""
+
+CHECKPOINTER = "__pregel_checkpointer"  # the saver in use, which a graph lends to its subgraphs
+RESUME_MAP = "__pregel_resume_map"  # answers, by interrupt id
+RESUMING = "__pregel_resuming"  # makes a subgraph carry on from its checkpoint, and ignore its input
+RUNTIME = "__pregel_runtime"
+SCRATCHPAD = "__pregel_scratchpad"  # holds the answer that was given without an id
+STREAM = "__pregel_stream"  # with it, a subgraph's custom chunks go to its parent's writer
+TASK_ID = "__pregel_task_id"  # with it, a graph counts as a subgraph, and raises its interrupts
+
+# Ours. LangGraph hands them down to every node, and the prefix keeps them out of checkpoints and off workers.
+ANSWER = "__pregel_funcgraph_answer"  # the `resume` of the Command that this invocation was given
+INNER = "__pregel_funcgraph_inner"  # the `InnerGraph` that this invocation is, or is below

@@ -1,0 +1,231 @@
+"""A node of LangGraph's as a caller of tasks. It gets a scope like a body's, so replay works as it does there."""
+
+import asyncio
+import re
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+from langchain_core.callbacks import AsyncCallbackManager
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.runtime import get_runtime
+from langgraph.types import Interrupt
+
+from funcgraph_dist.calls import secrets
+from funcgraph_dist.calls.frame import Frame
+from funcgraph_dist.calls.function import Function
+from funcgraph_dist.calls.futures import SyncAsyncFuture
+from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.ledger import Ledger
+from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.langgraph import journals, private
+from funcgraph_dist.langgraph.relay import Relay
+from funcgraph_dist.pregel import closing
+from funcgraph_dist.pregel.config import merge
+from funcgraph_dist.pregel.opening import Leg, Plan
+from funcgraph_dist.storage import link as links
+from funcgraph_dist.storage.journal import Journal, encode
+from funcgraph_dist.storage.records import Outcome, Question, scope_of
+from funcgraph_dist.storage.spaces import SHARED
+from funcgraph_dist.types import CONF
+
+
+class NodePaused(Paused, GraphInterrupt):
+    """A pause in a form that LangGraph knows. Its interrupts keep the ids of our questions."""
+
+    def __init__(self, journal: Journal, questions: Sequence[Question]) -> None:
+        self.questions = list(questions)
+        self.args = (tuple(_interrupt(each) for each in closing.interrupts_of(journal, questions)),)
+
+
+def _interrupt(ours: Any) -> Interrupt[Any]:
+    theirs: Interrupt[Any] = Interrupt(ours.value, ours.id)
+    if hasattr(theirs, "response_schema"):  # from LangGraph 1.3 on
+        theirs.response_schema = ours.response_schema
+    return theirs
+
+
+class _Ledger(Ledger):
+    def ask(self, value: Any, schema: Any) -> Any:
+        try:
+            return super().ask(value, schema)
+        except Paused as pause:
+            raise NodePaused(self.scope.journal, pause.questions) from None
+
+    def read_outcome(self, future: SyncAsyncFuture[Any]) -> None:
+        super().read_outcome(future)
+        if isinstance(future.error, Paused):
+            future.error = NodePaused(self.scope.journal, future.error.questions)
+
+    def only_long_sleeps(self) -> bool:
+        return False  # LangGraph could not unwind for one
+
+
+class NodeScope(Scope):
+    """LangGraph calls the node, so this is opened at the node's first use of us, and `end` stands in for `run`."""
+
+    def __init__(
+        self, holder: Holder, id: str, frame: Frame, config: RunnableConfig, state: Any, code: CodeType, replay: bool
+    ) -> None:
+        info = get_runtime().execution_info
+        assert info
+        function = Function(lambda: None)
+        function._code = code
+        super().__init__(holder, id, info.task_id, function, lambda: frame, [])
+        self._state = state
+        self.name, self.replays = config["metadata"]["langgraph_node"], replay
+        self.attempt, self.first_time = info.node_attempt, info.node_first_attempt_time
+        self.retrying = info.node_attempt > 1
+        # A sync graph may be invoked on the thread of a running loop, as in a notebook.
+        self.loop = asyncio._get_running_loop() if isinstance(config["callbacks"], AsyncCallbackManager) else None
+        self.error = holder.error
+        holder.scopes.add(self)
+        self._ledger = _Ledger(self, *(self.journal.scope(id) if replay else ([], 0)))
+        self._ledger.register()
+
+    def given(self) -> list[bytes]:
+        return [*super().given(), *secrets.payloads(secrets.seal({CONF: {}}, self._state))]
+
+    def end(self, raised: BaseException | None) -> None:
+        """Wait for the calls that the node left running. Raises if it must not end as it did."""
+        # An interrupt or a Command of LangGraph's own is no failure, and the node's calls go on.
+        bubbling = isinstance(raised, GraphBubbleUp) and not isinstance(raised, Paused)
+        try:
+            try:
+                self._conclude(None, None if bubbling else raised)
+            except Paused as pause:
+                if not isinstance(raised, GraphInterrupt) or not bubbling:
+                    return self._pause(pause.questions, raised)
+            self._record("paused" if bubbling and isinstance(raised, GraphInterrupt) else "done", [])
+        except NodePaused:
+            raise
+        except BaseException as error:
+            self._fail(error)
+            if error is not raised:
+                raise
+        finally:
+            self.close()
+
+    def _pause(self, questions: list[Question], raised: BaseException | None) -> None:
+        pause = NodePaused(self.journal, questions)
+        self._record("paused", questions)
+        if not isinstance(raised, NodePaused):  # the node never waited for the call, or swallowed its pause
+            raise pause
+        raised.args = pause.args  # it had only the questions of the first call that the node waited for
+
+    def _record(self, status: str, questions: list[Question]) -> None:
+        raise NotImplementedError
+
+    def _fail(self, error: BaseException) -> None:
+        self.give_up_queued()
+
+
+class InnerNodeScope(NodeScope):
+    """A node of a graph that a task or a body invoked. It is part of that function's run."""
+
+    def __init__(self, config: RunnableConfig, state: Any, code: CodeType) -> None:
+        self._graph = graph = config["configurable"][private.INNER]
+        caller, id = graph.caller, scope_of(f"{graph.name}/{config['configurable'][private.TASK_ID]}")
+        info = get_runtime().execution_info
+        replay = graph.resuming or bool(info and info.node_attempt > 1)
+        if replay:
+            caller.journal.link.request()  # it reads what its earlier attempt wrote
+        super().__init__(caller.holder, id, caller.frame, config, state, code, replay)
+        self.retrying |= caller.retrying
+
+    def _record(self, status: str, questions: list[Question]) -> None:
+        self._graph.questions.update((each.id, each) for each in questions)
+
+
+class _NodeLeg(Leg):
+    is_node = True
+
+
+class RootNodeScope(NodeScope):
+    """Any other node. It coordinates a run of its own, of which each execution of the node is a leg."""
+
+    def __init__(self, config: RunnableConfig, state: Any, code: CodeType) -> None:
+        conf, runtime, name = config["configurable"], get_runtime(), config["metadata"]["langgraph_node"]
+        ttl = conf.get("journal_ttl", journals.DEFAULT_TTL)
+        thread = (
+            journals.thread(conf["thread_id"], conf[private.TASK_ID], ttl) if conf.get(private.CHECKPOINTER) else None
+        )
+        run = thread.latest_run() if thread else None
+        plan = Plan()
+        if run:
+            pending = run.get("pending", "").split()
+            plan = Plan(run["id"], answers=_answers(conf, name, pending))
+            plan.options["pending"] = " ".join(id for id in pending if id not in plan.answers) or None
+        self._answered = plan.answers
+        self._writer: Callable[[Any], None] = runtime.stream_writer
+        leg = _NodeLeg(thread.link if thread else links.current(), thread, plan)
+        self._relay = relay = Relay(leg, config, self._writer)
+        try:
+            shared = merge({key: value for key, value in config.items() if key not in ("callbacks", "run_id")})
+            shared[CONF] = {key: value for key, value in conf.items() if not str(key).startswith(_PLACED)}
+            shared[CONF]["stream_tokens"] = relay.wants_tokens and conf.get("stream_tokens", True)
+            frame = Frame(
+                id=scope_of("node"),
+                holder="",
+                ns=(),
+                node=name,
+                step=config["metadata"]["langgraph_step"],
+                checkpoint_id=runtime.execution_info.checkpoint_id if runtime.execution_info else "",
+                checkpointed=thread is not None,
+                cache_space=SHARED,
+                config=shared,
+                context=runtime.context,
+                previous=None,
+                store=runtime.store,
+                log=relay.log,
+                retry_policy=(),
+                cache_policy=None,
+            )
+            leg.open({"flow": f"langgraph:{name}", "kind": "sync", "relay": True})
+            super().__init__(leg, frame.id, frame, config, state, code, run is not None)
+        except BaseException:
+            relay.close()
+            leg.close()
+            raise
+
+    def write(self, chunk: Any, mode: str = "custom") -> None:
+        self._writer(chunk)
+
+    def _record(self, status: str, questions: list[Question]) -> None:
+        closing.close(self.holder, status, Outcome(questions=questions))
+        for each in questions:
+            if each.refusal and each.id in self._answered:  # it stays asked, and whoever answered gets the error
+                raise self.journal.load(each.refusal, "the error of an answer")
+
+    def _fail(self, error: BaseException) -> None:
+        super()._fail(error)
+        closing.fail(self.holder, error)
+
+    def close(self) -> None:
+        super().close()
+        self._relay.close()
+        self.holder.close()
+
+
+_PLACED = ("__pregel_", "checkpoint_")  # these say where the node is in its graph, which means nothing to a call
+
+
+def _answers(conf: dict[str, Any], node: str, pending: list[str]) -> dict[str, bytes]:
+    """What this invocation of the graph brings for the questions that the node paused on.
+
+    LangGraph's `interrupt()` matches answers by position, which would change as calls finish and stop asking.
+    """
+    given = conf.get(private.ANSWER)
+    if given is None or not pending:
+        return {}
+    if not (isinstance(given, dict) and all(re.fullmatch("[0-9a-f]{32}", str(key)) for key in given)):
+        if len(pending) > 1:
+            raise RuntimeError(
+                f"The node '{node}' is waiting for {len(pending)} answers, so this one is ambiguous. "
+                "Pass Command(resume={interrupt.id: answer, ...})."
+            )
+        # Taking it keeps it from answering a later interrupt as well.
+        given = {} if conf[private.SCRATCHPAD].get_null_resume(True) is None else {pending[0]: given}
+    return {id: encode(given[id], "the answer to an interrupt") for id in pending if id in given}
