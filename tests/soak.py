@@ -6,6 +6,7 @@ Run `python -m tests.soak`. It works in ten rounds, and deletes each round's thr
 import argparse
 import asyncio
 import contextlib
+import gc
 import signal
 import sys
 import time
@@ -20,7 +21,8 @@ from tests.harness import Fleet, Python, new_thread, wait_for
 ROUNDS, WARM_UP = 10, 3  # pools and bounded caches fill during the first rounds
 CALLS_PER_RUN = 100
 MB = 2**20
-MOST_GROWTH, MOST_LEFT_IN_REDIS = 4 * MB, MB
+# Resident memory wanders by several MB as malloc serves many threads, so Python's count of blocks is the finer test.
+MOST_GROWTH, MOST_NEW_BLOCKS, MOST_LEFT_IN_REDIS = 16 * MB, 5000, MB
 
 saver = RedisSaver()
 
@@ -83,6 +85,22 @@ def coordinate(runs):
     time.sleep(3600)  # to be measured
 
 
+def count_blocks(*_):
+    gc.collect()
+    Path("counting").write_text(str(sys.getallocatedblocks()))
+    Path("counting").rename("blocks")
+
+
+signal.signal(signal.SIGUSR2, count_blocks)  # in every process that imports this
+
+
+def measure(process):
+    (file := process.folder / "blocks").unlink(missing_ok=True)
+    process.signal(signal.SIGUSR2)
+    wait_for(file.exists)
+    return psutil.Process(process.pid).memory_info().rss, int(file.read_text())
+
+
 def redis_size(client):
     memory = client.info("memory")
     return memory["used_memory"] - memory["mem_clients_normal"]  # connections' buffers come and go
@@ -105,19 +123,22 @@ def soak(calls):
         coordinators = [fleet.enter_context(Python(code, env=fleet.env)) for _ in range(2)]
         names = ["worker 1", "worker 2", "coordinator 1", "coordinator 2"]
         start, began, sizes = redis_size(client), time.monotonic(), []
-        print("".join(f"{name:>15}" for name in ["calls", *names, "Redis"]), " (MB)")
+        print(f"{'calls':>9}", *(f"{name:>24}" for name in names), f"{'Redis':>9}")
         for round in range(ROUNDS):
             for coordinator in coordinators:
                 (coordinator.folder / f"go-{round}").touch()
             for coordinator in coordinators:
                 finish_round(coordinator, round)
-            sizes.append([psutil.Process(each.pid).memory_info().rss for each in workers + coordinators])
-            row = "".join(f"{size / MB:15.1f}" for size in [*sizes[-1], redis_size(client)])
-            print(f"{2 * (round + 1) * runs * CALLS_PER_RUN:15,}{row}", flush=True)
+            sizes.append([measure(each) for each in workers + coordinators])
+            row = [f"{size / MB:6.1f} MB {blocks:7} blocks" for size, blocks in sizes[-1]]
+            print(
+                f"{2 * (round + 1) * runs * CALLS_PER_RUN:9,}", *row, f"{redis_size(client) / MB:6.1f} MB", flush=True
+            )
         print(f"It took {time.monotonic() - began:.0f} s.")
         for name, warm, last in zip(names, sizes[WARM_UP - 1], sizes[-1], strict=True):
-            if last - warm > MOST_GROWTH:
-                yield f"{name} grew by {(last - warm) / MB:.1f} MB after round {WARM_UP}."
+            size, blocks = last[0] - warm[0], last[1] - warm[1]
+            if size > MOST_GROWTH or blocks > MOST_NEW_BLOCKS:
+                yield f"{name} grew by {size / MB:.1f} MB and {blocks} blocks after round {WARM_UP}."
         pids = [each.pid for each in workers]
         for coordinator in coordinators:
             coordinator.signal(signal.SIGINT)  # so that it leaves, as at any exit
@@ -132,7 +153,7 @@ def soak(calls):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__.partition("\n")[0])
-    parser.add_argument("--calls", type=int, default=500_000, help="how many (default: %(default)s)")
+    parser.add_argument("--calls", type=int, default=500_000, help="default: %(default)s; warming up takes 30,000")
     if (calls := parser.parse_args().calls) < 1:
         parser.error("--calls must be 1 or more")
     if problems := list(soak(calls)):
