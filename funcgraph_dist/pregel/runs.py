@@ -52,7 +52,8 @@ class Run:
         self.thread_id = thread.id
         self._journal = thread.journal(id)
         self._events_before = events_before
-        self._next_audit = time.monotonic() + _WATCH_SECONDS
+        self._audit_gap = _WATCH_SECONDS
+        self._next_audit = time.monotonic() + self._audit_gap
 
     def __repr__(self) -> str:
         return f"<Run {self.id} on thread {self.thread_id!r}>"
@@ -75,7 +76,8 @@ class Run:
             caller.check()
         record, link = self._record(), self._journal.link
         if record["status"] == "running" and "carrier" in record and time.monotonic() > self._next_audit:
-            self._next_audit = time.monotonic() + _WATCH_SECONDS
+            self._audit_gap = min(4 * self._audit_gap, 60)  # each audit may warn
+            self._next_audit = time.monotonic() + self._audit_gap
             link.part(Board)
             link.send(("audit", f"{self.id}-{record['carrier']}"))
         return record
