@@ -5,6 +5,7 @@ outcome           how the latest leg ended: the output, the error or the questio
 trace             with OpenTelemetry, the span that the run's next leg hangs from
 progress          the run's input, and then its current checkpoint
 <name>:start      the channels that a nested entrypoint with `checkpointer=True` started from
+<name>:page:<n>   the events that a caller has read from a nested stream, to be read again on replay
 <scope>.length    how many records a caller has made
 <scope>.<n>       a `Spec`; this field's name is the record's name
 <name>:state      JSON, kept by the scripts: status, attempt, worker, times
