@@ -37,6 +37,9 @@ verbs.check = fenced(function() end)
 --
 -- ARGV   the last inbox entry that it had read, then the fences of the attempts that it had, joined by spaces
 function verbs.reconcile(cursor, running)
+  -- Jobs past that entry are not in the list: they are unread, or were read since and trimmed away by this batch.
+  local ms, sequence = string.match(cursor, '(%d+)%-(%d+)')
+  if ARGV[4] ~= ms .. '-' .. (sequence + 1) then return end
   if #redis_call('XRANGE', key('inbox', me.id), '(' .. cursor, '+', 'COUNT', 1) > 0 then return end
   local has = {}
   for fence in string.gmatch(running, '%S+') do has[fence] = true end
