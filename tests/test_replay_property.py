@@ -61,7 +61,7 @@ def test_program_keeps_its_path_and_repeats_no_finished_call(seed, distributed, 
         answers |= {each.value: rng.random() for each in chosen}
         command = Command(resume={each.id: answers[each.value] for each in chosen}) if chosen else None
     else:
-        pytest.fail("The program never ended.")
+        pytest.fail(f"The program never ended: {state}")
 
     seen = {}
     for _, label, value in {tuple(line.split(" ", 2)) for line in log.lines() if line.startswith("saw ")}:

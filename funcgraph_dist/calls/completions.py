@@ -1,8 +1,6 @@
 """The order in which a caller sees its calls complete: the same on every replay as it was the first time.
 
-Outcomes are released one at a time, in the order that Redis numbered them, and only as the caller waits. Each time the
-caller finds a call unfinished (a timeout, a poll, a cancel) that is a miss. On replay recorded misses are barriers:
-nothing later is released until the caller has missed as often again.
+Outcomes are released one at a time, in the order that Redis numbered them, and only as the caller waits.
 """
 
 import asyncio
@@ -16,10 +14,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import waiting
+from funcgraph_dist.calls.barriers import Barriers
 from funcgraph_dist.calls.futures import Call, SyncAsyncFuture
 from funcgraph_dist.calls.pausing import is_pause
 from funcgraph_dist.calls.pump import Pump
@@ -32,22 +30,14 @@ logger = logging.getLogger("funcgraph_dist")
 _Entry = tuple[int, int, Call, SyncAsyncFuture[Any]]  # the outcome's order, then something that breaks ties
 
 
-@dataclass(slots=True)
-class Barrier:
-    after: int  # the order of the latest outcome that had been released
-    misses: int
-    elapsed: float  # seconds into the caller; no timeout that it is waiting out again can be longer
-
-
 class Completions:
-    def __init__(self, ledger: "Ledger", loop: asyncio.AbstractEventLoop | None, barriers: list[Barrier]) -> None:
+    def __init__(self, ledger: "Ledger", loop: asyncio.AbstractEventLoop | None, barriers: Barriers) -> None:
         self.lock = threading.RLock()
         self.loop = loop
-        self.barriers = deque(barriers)
-        self.new_barriers: list[Barrier] = []
+        self.barriers = barriers
         self.latest = 0  # the order of the latest outcome released
-        self.missed: int | None = None  # the number of the barrier that the latest miss belongs to
         self.unwinding = False  # from a pause until the caller's loop has come to rest
+        self.failing = 0  # likewise, the order of a failure
         self.in_callbacks = 0
         self._ledger = ledger
         self._scope = ledger.scope
@@ -56,9 +46,6 @@ class Completions:
         self._arrivals: deque[_Entry] = deque()  # the listener appends without the lock
         self._heap: list[_Entry] = []
         self._bells: set[queue.SimpleQueue[None]] = set()
-        self._barriers_behind = 0
-        self._began = time.monotonic()
-        self._held_since: float | None = None
         self._background = False
 
     def on_own_loop(self) -> bool:
@@ -93,28 +80,23 @@ class Completions:
             heapq.heappush(heap, self._arrivals.popleft())
         while heap and heap[0][2].withdrawn:
             heapq.heappop(heap)
-        if self.barriers and not (heap and heap[0][0] <= self.barriers[0].after):
-            if self.held_for() > 0:
+        while not self.barriers.allow(heap[0][0] if heap else sys.maxsize):
+            if self.barriers.held_for() > 0:
                 return None
             logger.warning("'%s' no longer gives up a wait that it gave up before. Going on.", self._scope.name)
-            self._pass_barrier()
-            return self.next()
+            self.barriers.skip()
+            self._on_barrier_passed()
         return heap[0][3] if heap else None
-
-    def held_for(self) -> float:
-        """How much longer a barrier may hold. It cannot hold for ever: a deploy may have removed the timeout."""
-        if not self.barriers:
-            return math.inf
-        self._held_since = self._held_since or time.monotonic()
-        return self._held_since + self.barriers[0].elapsed + 1 - time.monotonic()
 
     def release(self, unless: Callable[[], bool] = bool) -> bool:
         with self.lock:
             if unless() or (future := self.next()) is None:
                 return False
             order = heapq.heappop(self._heap)[0]
-            self.latest, self._held_since = max(self.latest, order), None
+            self.latest = max(self.latest, order)
             self._ledger.read_outcome(future)
+            if self._pump and future.error is not None:
+                self.failing = order
             future.settle()
             self.in_callbacks += 1  # a callback may make a call, which the caller's end has to wait for
         try:
@@ -125,24 +107,15 @@ class Completions:
         self.wake_threads()
         return True
 
-    def miss(self) -> None:
+    def miss(self, branch: int) -> None:
+        """The caller found a call of this branch unfinished; -1 stands for a wait on several."""
         with self.lock:
-            if self.is_unwinding():
-                return
-            if self.barriers and self.next():  # the replay has not got as far as the barrier, so this is another miss
-                return
-            if self.barriers:
-                self.missed = self._barriers_behind
-                self.barriers[0].misses -= 1
-                if self.barriers[0].misses <= 0:
-                    self._pass_barrier()
-                return
-            if not self.new_barriers or self.new_barriers[-1].after != self.latest:
-                self.new_barriers.append(Barrier(self.latest, 0, 0))
-                self._barriers_behind += 1
-            self.missed = self._barriers_behind - 1
-            self.new_barriers[-1].misses += 1
-            self.new_barriers[-1].elapsed = time.monotonic() - self._began
+            if self.barriers and self.barriers.repeat(branch):
+                self._on_barrier_passed()
+            elif self.is_unwinding():
+                self.barriers.doubt(branch, self.latest)
+            else:
+                self.barriers.record(branch, self.latest, self.failing)
 
     def begin_unwinding(self) -> None:
         if self._pump:
@@ -157,12 +130,10 @@ class Completions:
         """The caller has ended, and nothing is left of it that could miss."""
         with self.lock:
             while self.barriers:
-                self._pass_barrier()
+                self.barriers.skip()
+                self._on_barrier_passed()
 
-    def _pass_barrier(self) -> None:
-        self.barriers.popleft()
-        self._barriers_behind += 1
-        self._held_since = None
+    def _on_barrier_passed(self) -> None:
         if not self.barriers:
             self._ledger.restart_dormant()
         self.wake()
@@ -172,16 +143,16 @@ class Completions:
             pass
         return done()
 
-    def poll(self, done: Callable[[], bool]) -> bool:
+    def poll(self, done: Callable[[], bool], branch: int) -> bool:
         if self._advance(done):
             return True
         if not self._pump:
             self._scope.check()
-        self.miss()
+        self.miss(branch)
         return False
 
-    def wait(self, done: Callable[[], bool], timeout: float | None, *, shortcut: bool = False) -> bool:
-        """Block this thread until `done()`. With `shortcut`, a timeout that is on record is not waited out again."""
+    def wait(self, done: Callable[[], bool], timeout: float | None, branch: int = -1) -> bool:
+        """Block this thread until `done()`. `branch` is that of the call, when it waits for just one."""
         if self._advance(done):
             return True
         if self.on_own_loop() or self._scope.holder.would_block_loop():
@@ -189,13 +160,13 @@ class Completions:
                 f"'{self._scope.name}' would block the event loop by waiting for a call. "
                 "Use `await future`, asyncio.wait() or `await flow.ainvoke()` there."
             )
-        if shortcut and timeout is not None and self.barriers and self._ledger.path.replay.single_branch:
-            timeout = 0
+        if branch >= 0 and timeout is not None and self.barriers and self._ledger.path.replay.single_branch:
+            timeout = 0  # it is on record, so there is no need to wait it out again
         if timeout is None or timeout > 0:
             with self._scope.holder.vacated():
                 if self._block(done, math.inf if timeout is None else time.monotonic() + timeout, may_idle=True):
                     return True
-        return self.poll(done)
+        return self.poll(done, branch)
 
     def _block(self, done: Callable[[], bool], deadline: float, *, may_idle: bool) -> bool:
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -210,7 +181,7 @@ class Completions:
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
                 with contextlib.suppress(queue.Empty):
-                    bell.get(timeout=max(0.001, min(left, self.held_for(), 3600)))
+                    bell.get(timeout=max(0.001, min(left, self.barriers.held_for(), 3600)))
         finally:
             self._bells.discard(bell)
 

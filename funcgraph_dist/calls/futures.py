@@ -30,6 +30,7 @@ class Call:
     lane: str
     detail: str | int  # its cache entry, or the ms to sleep
     n: int = 0  # its place among its caller's records
+    branch: int = -1  # the one that its record names
     status: str = ""
     order: int = 0  # its outcome's place among those of the run
     withdrawn: bool = False
@@ -63,8 +64,8 @@ class SyncAsyncFuture(Future[T]):
         if ledger.completions.on_own_loop():
             self._asyncio_future_blocking = False
 
-    def bind(self, record_name: str) -> None:
-        self.call.n = int(record_name.rpartition(".")[2])
+    def bind(self, record_name: str, branch: int) -> None:
+        self.call.n, self.call.branch = int(record_name.rpartition(".")[2]), branch
         if self._hash < 0:
             self._hash = self.call.n
 
@@ -77,7 +78,7 @@ class SyncAsyncFuture(Future[T]):
         return self._state != _PENDING
 
     def done(self) -> bool:
-        return self._state != _PENDING or self.ledger.completions.poll(self.is_settled)
+        return self._state != _PENDING or self.ledger.completions.poll(self.is_settled, self.call.branch)
 
     def running(self) -> bool:
         return not self.done()
@@ -86,7 +87,7 @@ class SyncAsyncFuture(Future[T]):
         return self._state == _CANCELLED
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if self._state == _PENDING and not self.ledger.completions.wait(self.is_settled, timeout, shortcut=True):
+        if self._state == _PENDING and not self.ledger.completions.wait(self.is_settled, timeout, self.call.branch):
             raise TimeoutError(f"'{self.call.name}' did not finish within {timeout} s. It is still running.")
         if self._state == _CANCELLED:
             raise self._make_cancelled_error()
@@ -166,7 +167,7 @@ class SyncAsyncFuture(Future[T]):
         removed = len(self._callbacks) - len(kept)
         if removed:
             self._callbacks = kept
-            self.ledger.completions.miss()
+            self.ledger.completions.miss(self.call.branch)
             if not kept:
                 self.ledger.completions.watch(-1)
         return removed

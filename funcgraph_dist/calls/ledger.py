@@ -90,7 +90,7 @@ class Ledger:
             if record is None:
                 self._submit(future, spec, values)
                 return future
-            future.bind(record.name)
+            future.bind(record.name, record.spec.branch)
             if record.name in (lent := self.path.replay.lent):
                 lent[record.name] = functools.partial(self._take_back, future, spec, values)
             if not self.give_recorded(future, record):
@@ -102,7 +102,7 @@ class Ledger:
 
     def _submit(self, future: SyncAsyncFuture[Any], spec: Spec, values: list[bytes]) -> None:
         name, packed = self.path.extend(spec, values)
-        future.bind(name)
+        future.bind(name, spec.branch)
         call = future.call
         self._table(call)[call.n] = future
         self.scope.frame.publish(self._journal)
@@ -213,12 +213,14 @@ class Ledger:
 
     def give_up(self, future: SyncAsyncFuture[Any]) -> None:
         """The caller cancelled the future. If it is only unwinding, like a TaskGroup at a pause, the call goes on."""
-        if not self.completions.is_unwinding() and not self.scope.error:
+        if self.scope.error:
+            return
+        if not self.completions.is_unwinding():
             self._table(future.call).pop(future.call.n, None)
             self._journal.write("withdraw", f"{self.scope.id}.{future.call.n}", 1)
             future.call.withdrawn = True
-            self.completions.miss()
-            self.completions.wake()
+        self.completions.miss(future.call.branch)
+        self.completions.wake()
 
     def only_long_sleeps(self) -> bool:
         if not self.scope.holder.may_sleep or self.open or not self.sleeps or not self.completions.is_empty():
@@ -230,11 +232,14 @@ class Ledger:
 
     def consider_sleeping(self) -> None:
         """The caller is about to block. If it is a started run with only long sleeps ahead, unwind it instead."""
-        if self.path.branches.count <= 1 or self.completions.loop:
-            count = len(self.sleeps)
-            if self.only_long_sleeps():
-                self.scope.holder.sleeps += count
-                self.scope.abort(Paused(), withdraw=False, noticed=True)
+        count, scope = len(self.sleeps), self.scope
+        if not self.only_long_sleeps() or (self.path.branches.count > 1 and not scope.loop):
+            return
+        # Unwinding a nested entrypoint unwinds its callers too, which is safe only if each just waits for it.
+        outer = [each for each in list(scope.holder.scopes) if each is not scope]
+        if not any(each.loop or each.ledger.path.branches.count > 1 for each in outer):
+            scope.holder.sleeps += count
+            scope.abort(Paused(), withdraw=False, noticed=True)
 
     def finish(self) -> None:
         """The caller returned or is pausing: wait for what it left running, and record its path."""

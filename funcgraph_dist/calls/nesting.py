@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 def nest(ledger: "Ledger", identity: str, data: bytes, run: Callable[[str, bool], Any]) -> Any:
     """`run` is given the name of its record, and whether it has run before."""
     journal = ledger.scope.journal
-    name, _, record = ledger.enter("nested", identity, data)
+    name, spec, record = ledger.enter("nested", identity, data)
     if ledger.completions.on_own_loop() and not waiting.on_loop():  # nothing can be released while the loop is blocked
         return run(name, record is not None)
     future: SyncAsyncFuture[Any] = SyncAsyncFuture(ledger, Call(records.short_name(identity), None, "", ""))
-    future.bind(name)
+    future.bind(name, spec.branch)
     if not (record and ledger.give_recorded(future, record)):
         try:
             future.keep(value := run(name, record is not None), None)

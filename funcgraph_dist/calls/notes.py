@@ -2,16 +2,18 @@
 
 kept, dropped  failures, by their order: those that are raised again on replay, and those that no longer are
 barriers       the waits that it gave up
-lifted         how many barriers stay, after a timeout brought it down
+lifted         the first of the barriers that go, because that timeout brought it down
 stale          records that may lie on a path no longer taken, so that no call is refused for differing from them
 aliases        digests that a person matched to records
 """
 
+import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from funcgraph_dist.calls import pausing
-from funcgraph_dist.calls.completions import Barrier
+from funcgraph_dist.calls.barriers import Barrier
 from funcgraph_dist.storage.records import Record
 
 
@@ -39,12 +41,16 @@ class Notes:
         self.kept.update(note.get("kept", ()))
         self.kept.difference_update(note.get("dropped", ()))
         self.barriers += [Barrier(*fields) for fields in note.get("barriers", ())]
-        del self.barriers[note.get("lifted", len(self.barriers)) :]
+        if "lifted" in note or "dropped" in note:
+            lifted, dropped = note.get("lifted", math.inf), set(note.get("dropped", ()))
+            self.barriers = [each for each in self.barriers if each.number < lifted and each.cause not in dropped]
         self.stale.update(note.get("stale", ()))
         self.aliases += note.get("aliases", ())
 
     def add_failure(self, error: BaseException, order: int) -> None:
-        self._setbacks[id(error)] = _Setback(error, len(self._later), order=order)
+        # Splitting a group, as `except*` does, makes a new one; only its members stay the same objects.
+        for each in pausing.chain(error) if isinstance(error, BaseExceptionGroup) else [error]:
+            self._setbacks[id(each)] = _Setback(each, len(self._later), order=order)
         if order not in self.kept:
             self.next["kept"].append(order)
 
@@ -54,6 +60,11 @@ class Notes:
     def add_step(self, name: str) -> None:
         if self._setbacks:
             self._later.append(name)
+
+    def mark_stale(self, names: Iterable[str]) -> None:
+        if new := set(names) - self.stale:
+            self.stale |= new
+            self.next["stale"] += new
 
     def rewind(self, error: BaseException) -> None:
         """What brought the caller down gets another chance, so what it did after that may not happen again."""
@@ -65,5 +76,4 @@ class Notes:
             self.next["dropped"] = orders
         if barriers := [each.barrier for each in causes if each.barrier is not None]:
             self.next["lifted"] = min(barriers)
-        if later := self._later[min(each.later for each in causes) :]:
-            self.next["stale"] += later
+        self.mark_stale(self._later[min(each.later for each in causes) :])

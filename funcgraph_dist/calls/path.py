@@ -1,11 +1,12 @@
 """A caller's path: the record that each of its calls and questions has, found by replay or newly made."""
 
+import asyncio
 import hashlib
 import sys
-from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from funcgraph_dist.calls import hooks, pausing
+from funcgraph_dist.calls.barriers import Barriers
 from funcgraph_dist.calls.branches import Branches
 from funcgraph_dist.calls.completions import Completions
 from funcgraph_dist.calls.notes import Notes
@@ -30,7 +31,8 @@ class Path:
         self.notes = Notes(past)
         self.replay = Replay(scope, past, self.notes)
         self.questions = Questions(scope.journal, past)
-        self.completions = Completions(ledger, scope.loop, self.notes.barriers)
+        self._barriers = Barriers(self.notes.barriers)
+        self.completions = Completions(ledger, scope.loop, self._barriers)
         self.branches = Branches()
 
     def find(
@@ -39,25 +41,29 @@ class Path:
         """What the caller asks for, its encoded arguments with keywords sorted, and its record unless it is new."""
         scope, completions, replay = self._scope, self.completions, self.replay
         scope.check()
-        if (handling := sys.exception()) is not None:
-            # A `finally` block that a pause passes through runs again, for real, after the resume.
-            if pausing.is_pause(handling):
-                raise handling
-            self._blame_miss(handling)
-        completions.missed = None
+        # A `finally` block that a pause passes through, or has cancelled, runs again, for real, after the resume.
+        if (handling := sys.exception()) is not None and (
+            pausing.is_pause(handling) or (completions.unwinding and isinstance(handling, asyncio.CancelledError))
+        ):
+            raise handling
         scope.progress()
         payloads = [payload_of(data) for data in args]
         named = {name: payload_of(data) for name, data in kwargs.items()}
         digest = hashlib.sha256(records.pack([payloads, sorted(named.items())])).digest()[:16]
         values = [*args, *(kwargs[name] for name in sorted(kwargs))] if kwargs else args
         branch = self.branches.current()
+        if self._barriers.doubts:
+            self._barriers.confirm(branch.number)
+        if handling is not None:
+            self._blame_miss(handling)
+        self._barriers.missed = None
         where = branch.number, branch.position, scope.function.code_digest, scope.frame.id
         spec = Spec(kind, identity, digest, *where, payloads, named, origin=branch.origin, after=completions.latest)
         record = None
         if replay.unmatched or replay.lent:
-            ahead = self.questions.has_news and scope.loop is not None and not completions.is_empty()
+            news = self.questions.has_news and scope.loop is not None
             try:
-                record = replay.match(spec, values, branch, ahead=ahead)
+                record = replay.match(spec, values, branch, news=news, behind=not completions.is_empty())
             except ReplayError as error:
                 scope.abort(error, withdraw=False, noticed=True)
                 raise
@@ -87,27 +93,26 @@ class Path:
 
     def _blame_miss(self, error: BaseException) -> None:
         """A `TimeoutError` is taken for the caller's latest miss only if it has made no call since."""
-        if self.completions.missed is not None:
+        if self._barriers.missed is not None:
             for each in pausing.chain(error):
                 if isinstance(each, TimeoutError):
-                    self.notes.add_timeout(each, self.completions.missed)
+                    self.notes.add_timeout(each, self._barriers.missed)
 
     def go_on(self) -> None:
         """The caller is acting on what it has seen, so that becomes part of its path."""
-        note, barriers = self.notes.next, self.completions.new_barriers
-        if barriers:
-            note["barriers"] = [astuple(barrier) for barrier in barriers]
-            barriers.clear()
+        note = self.notes.next
+        if self._barriers.new:
+            note["barriers"] = self._barriers.take_new()
         if note:
             self._journal.write("append", self._next_name(), records.pack(Spec("note", "", extra=note)))
             note.clear()
         self.questions.mark_used()
 
     def end(self, error: BaseException | None = None) -> None:
-        if self._scope.retrying:
-            self.replay.retire_unmatched()
+        if self._scope.retrying:  # if it took another path, a resume must not trip over the failed try's calls
+            self.notes.mark_stale(self.replay.unmatched)
         if error is not None:
             self._blame_miss(error)
             self.notes.rewind(error)
-            self.completions.new_barriers.clear()
+            self._barriers.new.clear()
         self.go_on()

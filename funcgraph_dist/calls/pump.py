@@ -75,7 +75,7 @@ class Pump:
         for _ in range(_MOST_RELEASES):
             if turns < _MOST_TURNS and not (self._ready and self._ready[-1] is self._marker):
                 break
-            turns, self._completions.unwinding = 0, False
+            turns, self._completions.unwinding, self._completions.failing = 0, False, 0
             with self._completions.lock:
                 future = self._completions.next()
             if future is None or self._ledger.scope.error:
@@ -127,16 +127,16 @@ class Pump:
             if self._completions.next():  # it arrived while the pump still counted as busy
                 self.ring()
             elif self._completions.barriers:
-                self._timer = self._loop.call_later(self._completions.held_for(), self.ring)
-            elif self._watched and self._ledger.only_long_sleeps() and not self._has_timers():
+                self._timer = self._loop.call_later(self._completions.barriers.held_for(), self.ring)
+            elif self._watched and self._ledger.only_long_sleeps() and not self._has_other_work():
                 self._ledger.consider_sleeping()
 
-    def _has_timers(self) -> bool:
-        """Whether the caller has a timeout or an asyncio.sleep() running, which giving up the worker would lose."""
+    def _has_other_work(self) -> bool:
+        """Whether the caller has a branch about to run, a timeout or an asyncio.sleep(), which unwinding would lose."""
         timers = getattr(self._loop, "_scheduled", None)
         scope = self._ledger.scope
         if timers is not None and not any(
-            not each.cancelled() and each._context.get(CURRENT) is scope for each in timers
+            not each.cancelled() and each._context.get(CURRENT) is scope for each in [*self._ready, *timers]
         ):
             return False
         self._timer = self._loop.call_later(1, self.ring, context=contextvars.Context())

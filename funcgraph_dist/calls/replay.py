@@ -47,7 +47,7 @@ class Replay:
         self.single_branch = len(self._unadopted) <= 1
         self._known: set[str] | None = None
         self._renewed: set[tuple[str, str]] = set()
-        for record in sorted(reversed(self.unmatched.values()), key=lambda record: -record.spec.after):
+        for record in sorted(self.unmatched.values(), key=lambda record: record.spec.after)[::-1]:
             self._index(record, record.spec.digest)
             for seat in _seats(record.spec):
                 self._by_position[record.spec.task, record.spec.position, seat].append(record)
@@ -58,22 +58,23 @@ class Replay:
         for seat in (None, *_seats(record.spec)):
             self._by_digest[record.spec.task, digest, seat].append(record)
 
-    def match(self, spec: Spec, values: list[bytes], branch: Branch, *, ahead: bool) -> Record | None:
+    def match(self, spec: Spec, values: list[bytes], branch: Branch, *, news: bool, behind: bool) -> Record | None:
         """The record of this call, or None if it is new. `values` are its encoded arguments, keywords sorted.
 
-        `ahead` says that a new answer may have sent this branch ahead of others that are still being replayed.
+        With `news`, a new answer may have sent this asyncio task where it has not been before. `behind` says that
+        other branches still have recorded outcomes to see.
         """
 
         def may_own(record: Record) -> bool:
             if branch.number >= 0:
                 return True
             theirs = record.spec
-            return theirs.branch in self._unadopted and not (ahead and theirs.after > spec.after)
+            return theirs.branch in self._unadopted and not (news and behind and theirs.after > spec.after)
 
         record = (
             self._top(self._by_digest.get((spec.task, spec.digest, branch.seat)), branch, may_own)
             or self._reclaim(spec, values, branch)
-            or self._top(self._by_digest.get((spec.task, spec.digest, None)))
+            or self._borrow(spec, news=news)
             or self._at_position(spec, values, branch, may_own)
         )
         if record is None:
@@ -106,6 +107,14 @@ class Replay:
             pile.pop()
         return None
 
+    def _borrow(self, spec: Spec, *, news: bool) -> Record | None:
+        record = self._top(self._by_digest.get((spec.task, spec.digest, None)))
+        if record and news and spec.kind == "question":
+            # An answer cannot be taken back, and to ask twice is better than to act on another branch's approval.
+            self._notes.mark_stale([record.name])
+            return None
+        return record
+
     def _reclaim(self, spec: Spec, values: list[bytes], branch: Branch) -> Record | None:
         loans = self._loans.get((spec.task, spec.digest, spec.position, branch.seat))
         if not loans or (record := loans.pop(0)).name not in self.lent:
@@ -127,18 +136,18 @@ class Replay:
         if not (pile := self._by_position.get(key)) and key not in self._by_shape:
             return None
         if pile and key not in self._by_shape:
-            shapes = self._by_shape[key] = defaultdict(list)
+            self._by_shape[key] = defaultdict(list)
             for record in pile:
-                shapes[madeup.shape(self._recorded_view(record.spec))].append(record)
-            pile[:] = [record for record in pile if record.name not in self._notes.stale]
+                self._by_shape[key][madeup.shape(self._recorded_view(record.spec))].append(record)
         view = self._view(values, spec)
         alike = self._by_shape[key][madeup.shape(view)]
         if self._top(alike, branch):
             for record in reversed(alike):
                 if record.name in self.unmatched and may_own(record) and self._only_made_up(record.spec, spec, view):
                     return record
-        if pile and self._top(pile, branch, may_own):
-            return self._mismatch(pile.pop(), spec, view)
+        while pile and self._top(pile, branch, may_own):
+            if (record := pile.pop()).name not in self._notes.stale:
+                return self._mismatch(record, spec, view)
         return None
 
     def _view(self, values: list[bytes], spec: Spec) -> list[Any]:
@@ -185,15 +194,10 @@ class Replay:
                 "changed the arguments, or resume with configurable['on_replay_mismatch'] set to 'reuse' or 'rerun'."
             )
         if choice == "rerun":
-            self._notes.next["stale"].append(record.name)
+            self._notes.mark_stale([record.name])
             return None
         self._notes.next["aliases"].append([record.name, spec.digest])
         return record
-
-    def retire_unmatched(self) -> None:
-        """A retry that took another path must not trip over the failed try's calls when it is resumed."""
-        if stale := self.unmatched.keys() - self._notes.stale:
-            self._notes.next["stale"] += stale
 
 
 def _seats(spec: Spec) -> tuple[Seat, ...]:
