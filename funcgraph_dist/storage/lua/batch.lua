@@ -46,8 +46,8 @@ end
 
 admit_all()
 save_lengths()
-for call in pairs(changed_calls) do save_call(call) end
-for run in pairs(changed_runs) do save_run(run) end
+for call in pairs(changed_calls) do isolate(call.id, save_call, call) end
+for run in pairs(changed_runs) do isolate(run.id, save_run, run) end
 for process in pairs(changed_processes) do redis_call('HSET', key('processes'), process.id, cjson.encode(process)) end
 for task, of_task in pairs(counters) do
   for what, amount in pairs(of_task) do redis_call('HINCRBY', key('stats'), what .. ' ' .. task, amount) end

@@ -21,7 +21,11 @@ end
 
 local function get_run(id)
   local run = runs[id]
-  if run == nil then run = load_record(runs, id, key('journal', id), 'run') end
+  if run == nil then
+    run = load_record(runs, id, key('journal', id), 'run')
+    run = run and type(run.leg) == 'string' and tonumber(run.open) and tonumber(run.sleeps) and tonumber(run.order) and run or false
+    runs[id] = run
+  end
   return run
 end
 

@@ -38,12 +38,16 @@ verbs.check = fenced(function() end)
 -- ARGV   the last inbox entry that it had read, then the fences of the attempts that it had, joined by spaces
 function verbs.reconcile(cursor, running)
   -- Jobs past that entry are not in the list: they are unread, or were read since and trimmed away by this batch.
+  -- If there are any, as on a busy worker there always are, only attempts from well before the entry are judged.
   local ms, sequence = string.match(cursor, '(%d+)%-(%d+)')
-  if ARGV[4] ~= ms .. '-' .. (sequence + 1) then return end
-  if #redis_call('XRANGE', key('inbox', me.id), '(' .. cursor, '+', 'COUNT', 1) > 0 then return end
+  local caught_up = ARGV[4] == ms .. '-' .. (sequence + 1)
+    and #redis_call('XRANGE', key('inbox', me.id), '(' .. cursor, '+', 'COUNT', 1) == 0
   local has = {}
   for fence in string.gmatch(running, '%S+') do has[fence] = true end
   for _, fence in ipairs(redis_call('HKEYS', key('held', me.id))) do
-    if not has[fence] then take_back(me, fence) end
+    if not has[fence] then
+      local call = get_call(string.match(fence, '^[^#]*'))
+      if caught_up or call and (call.started or now) < ms - 5000 then take_back(me, fence) end
+    end
   end
 end
