@@ -150,8 +150,8 @@ class HistoryCheck:
                 self.forget()
             yield from itertools.chain(self.writes(step), self.grants(step), self.records(step))
         # These two also fail if the history was misread, so that the others cannot pass on nothing.
-        for call, pid in Counter((each.call, each.pid) for each in self.evidence.attempts.values()) - self.granted:
-            yield f"started without a grant: {call} in process {pid}"
+        for call, pid in Counter((each.call, each.pid) for each in self.evidence.attempts.values()) - +self.granted:
+            yield f"started without a grant, or was taken back while it ran: {call} in process {pid}"
         for each in self.evidence.accepted:
             if terms.token(each.attempt, "result") not in self.recorded:
                 yield f"result seen but not recorded: {each}"
@@ -164,6 +164,7 @@ class HistoryCheck:
         self.written.update(step.tokens)
 
     def grants(self, step):
+        self.granted.subtract((call, self.holders.get(call)) for call in step.returned)
         for call, pid in step.grants:
             run, time = call.partition("-")[0], step.calls[call]["started"]
             if call in self.succeeded:

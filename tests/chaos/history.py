@@ -16,6 +16,7 @@ class Step:
 
     empties: bool = False
     grants: list = field(default_factory=list)  # (call, the worker's pid)
+    returned: list = field(default_factory=list)  # calls whose attempt was taken back as never started
     calls: dict = field(default_factory=dict)  # their new records
     runs: dict = field(default_factory=dict)
     outcomes: dict = field(default_factory=dict)
@@ -57,5 +58,7 @@ def steps(folder):
                     step.calls[f"{id}-{call}"] = json.loads(value)
                 elif name == "journal" and part == "outcome":
                     step.outcomes[f"{id}-{call}"] = value
+                elif name == "journal" and part.isdigit() and json.loads(value)["how"] == "returned":
+                    step.returned.append(f"{id}-{call}")
         step.grants = [(call, pids[process]) for call, process in grants]
         yield step
