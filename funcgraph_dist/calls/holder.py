@@ -49,6 +49,7 @@ class Holder:
     depth = 0
     has_seat = False
     is_leaf = False  # whether its pool cannot give up a slot, so that it may not have children
+    follows_run = False  # whether it has waited for a run other than its own
     may_sleep = False
     sleeps = 0
     extra: dict[str, Any] | None = None  # recorded with a started run; see hooks.describe_call
@@ -57,6 +58,7 @@ class Holder:
         self.journal = journal
         self.board = journal.link.part(Board)
         self.scopes: set[Scope] = set()
+        self.inner: set[Holder] = set()  # of the runs that it has invoked on threads of their own
         self.error: BaseException | None = None
         self.board.holders[journal.fence] = self
 
@@ -64,6 +66,8 @@ class Holder:
         self.error = self.error or error
         for scope in list(self.scopes):
             scope.abort(error, withdraw=withdraw)
+        for holder in list(self.inner):
+            holder.stop(error, withdraw=True)
 
     def close(self) -> None:
         self.board.holders.pop(self.journal.fence, None)

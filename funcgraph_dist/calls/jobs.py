@@ -44,6 +44,7 @@ class Job(Holder):
     verdict = ""  # how it finished
     _frame: Frame | None = None
     _waiters = 0
+    _counted = True
     _seated: Future[None] | None = None
 
     def __init__(self, jobs: "Jobs", message: tuple[bytes, ...], worker_id: str) -> None:
@@ -130,7 +131,9 @@ class Job(Holder):
                 self._seated.set_result(None)
 
     def _count_waiting(self, change: int, verb: str) -> None:
-        self._jobs.waiting[self.lane["kind"]][self.depth] += change
+        if change > 0:  # another run's calls are no deeper than this one, so a floor would shut them out for ever
+            self._counted = not self.follows_run
+        self._jobs.waiting[self.lane["kind"]][self.depth] += change * self._counted
         self.journal.write(verb, self._jobs.floors())
 
 
@@ -184,7 +187,12 @@ class Jobs:
         self.link.send(("serve", json.dumps({"name": "local", "slots": slots, "queues": [f"@{self.link.id}"]})))
 
     def _on_job(self, *message: bytes) -> None:
-        job = Job(self, message, self.link.id)
+        try:
+            job = Job(self, message, self.link.id)
+        except (ValueError, LookupError, TypeError):  # unless it fails, its call is granted again and again
+            corrupt = SerializationError("A call's job in Redis is corrupt. Run the thread with new input.")
+            self.link.send(("finish", message[0], self.link.id, "failed", codec.dumps_error(corrupt), 0))
+            raise
         self.live[job.fence] = job
         try:
             job.read_spec()

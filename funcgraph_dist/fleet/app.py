@@ -1,5 +1,7 @@
 """The Celery app, and what `celery -A workers worker` does beyond the stock."""
 
+import itertools
+import warnings
 from typing import Any
 
 import click
@@ -48,6 +50,8 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
         links.current()
     except (StorageError, ValueError) as error:
         raise SystemExit(str(error)) from None  # Celery would only log any other exception, and go on
+    # At each lost connection Celery warns of a default that the app has set outright.
+    warnings.filterwarnings("ignore", "(?s).*worker_cancel_long_running_tasks_on_connection_loss")
     # A pool named in the settings would win even over `-P prefork`, so the default is put in here.
     command = click.get_current_context(silent=True)
     chosen = command and command.get_parameter_source("pool") is not click.core.ParameterSource.DEFAULT
@@ -57,6 +61,15 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
             sender.concurrency = SYNC_SLOTS
 
 
+def _forget_connections() -> None:
+    """Celery keeps connections, and key prefixes with them. kombu shares its pools by URL, so the label changes too."""
+    app.conf.broker_url = f"redis://funcgraph-{next(_labels)}"
+    app._pool = app._backend_cache = app.amqp._producer_pool = None
+    vars(app).pop("control", None)
+
+
+_labels = itertools.count()
+settings.on_change.append(_forget_connections)
 signals.worker_init.connect(_prepare_worker)
 signals.after_setup_logger.connect(logs.add_context)
 signals.after_setup_task_logger.connect(logs.add_context)

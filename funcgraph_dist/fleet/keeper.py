@@ -57,16 +57,14 @@ def _keep() -> None:
         signal.signal(number, signal.SIG_IGN)  # sent to the whole group, yet the worker still has tasks to finish
     pid, process_id = json.loads(sys.stdin.readline())
     chosen = Settings(**json.loads(sys.stdin.readline()))
-    period = chosen.lease_seconds / 5
+    period, prefix = chosen.lease_seconds / 5, Keys(chosen.namespace).prefix
     pool = connect.new_pool(chosen, socket_timeout=max(1, period), socket_connect_timeout=max(1, period))
 
     def send(verb: str) -> None:
         with contextlib.suppress(redis.RedisError):
             connection = pool.get_connection()
             try:
-                script.run(connection, Keys(chosen.namespace).prefix, [process_id, 0, 0, "", verb, 0])
-            except redis.RedisError:
-                connection.disconnect()
+                connect.exchange(connection, lambda: script.run(connection, prefix, [process_id, 0, 0, "", verb, 0]))
             finally:
                 pool.release(connection)
 

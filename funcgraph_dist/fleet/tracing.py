@@ -80,6 +80,8 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
         if job.verdict == "retry":
             raise Retry(exc=error) from error
         job.fail(error)
+        if job.error and not isinstance(job.error, StorageError):  # cancelled or replaced: no failure of the task
+            raise Ignore from None
         if isinstance(error, Exception) and not isinstance(error, MemoryError):
             raise
         # Celery would take SystemExit or MemoryError as its own cue to stop.

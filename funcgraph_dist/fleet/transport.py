@@ -18,6 +18,8 @@ from funcgraph_dist.storage.keys import Keys
 
 logger = logging.getLogger("funcgraph_dist")
 
+_REPLY_MS = 60_000
+
 
 def key_prefix() -> str:
     return Keys(settings.current().namespace)("celery", "")
@@ -26,7 +28,7 @@ def key_prefix() -> str:
 class Channel(stock.Channel):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.global_keyprefix = key_prefix()
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _get_pool(self, asynchronous: bool = False) -> redis.ConnectionPool:
         pool = connect.new_pool(settings.current(), health_check_interval=self.health_check_interval)
@@ -38,20 +40,33 @@ class Channel(stock.Channel):
                 def disconnect(self, *args: Any, **kwargs: Any) -> None:
                     super().disconnect(*args, **kwargs)
                     if channel._registered:
-                        channel._on_connection_disconnect(self)
+                        channel._on_connection_disconnect(self)  # type: ignore[no-untyped-call]
 
             pool.connection_class = Connection
         return pool
 
     def _brpop_read(self, **options: Any) -> Any:
         try:
-            return super()._brpop_read(**options)
+            return super()._brpop_read(**options)  # type: ignore[no-untyped-call]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             logger.error("Dropped a queue entry that is not a Celery message: %r", error)
             raise Empty from None
 
+    def _put(self, queue: str, message: Any, **options: Any) -> None:
+        super()._put(queue, message, **options)  # type: ignore[no-untyped-call]
+        if queue.endswith(".reply.celery.pidbox"):  # whoever asked may have died, and only it knows the queue's expiry
+            with self.conn_or_acquire() as client:
+                client.execute_command("PEXPIRE", queue, _REPLY_MS)
+
+    def _delete(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._delete(*args, **kwargs)  # type: ignore[no-untyped-call]
+        except redis.ConnectionError:
+            if not self._closing:  # a channel that is closed because Redis is away must still close its sockets
+                raise
+
     def _purge(self, queue: str) -> int:
-        total = int(super()._purge(queue))
+        total = int(super()._purge(queue))  # type: ignore[no-untyped-call]
         while purged := int(links.current().request(("purge", queue))[0]):
             total += purged
         return total
@@ -60,3 +75,7 @@ class Channel(stock.Channel):
 class Transport(stock.Transport):
     Channel = Channel
     connection_errors = (*stock.Transport.connection_errors, redis.ReadOnlyError)  # the primary has been demoted
+    can_parse_url = True  # so that Celery's banner and logs ask `as_uri` where the broker is
+
+    def as_uri(self, *_: Any, **__: Any) -> str:
+        return connect.address(settings.current())

@@ -136,6 +136,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _on_tick(self) -> None:
         self.offer()
         self._in_pool -= {job for job in list(self._in_pool) if job.finished}
+        if self._in_pool:  # prefork can miss the death of a child, and by itself looks again only after 5 s
+            self._worker.consumer.call_soon(self._worker.pool.maintain_pool)
         # A stock pool drops what is queued when the broker reconnects. Celery also forgets a job just before it
         # reports on it, so only one that is missing twice was dropped.
         earlier, self._dropped = self._dropped, {j for j in list(self._in_pool) if j.call_id not in state.requests}

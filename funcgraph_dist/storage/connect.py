@@ -12,6 +12,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError
 
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.settings import Settings
@@ -87,8 +88,28 @@ def _sentinel_pool(settings: Settings, overrides: dict[str, Any]) -> redis.Conne
     theirs = {name: value for name, value in options.items() if name.startswith("ssl") or name in ("retry", "protocol")}
     theirs |= {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     theirs |= {"socket_timeout": 1, "socket_connect_timeout": 1, **options.pop("sentinel_kwargs", {})}
-    manager = redis.Sentinel(sentinels, sentinel_kwargs=theirs)
+    manager = _Sentinels(sentinels, sentinel_kwargs=theirs)
     return redis.SentinelConnectionPool(service, manager, **options)
+
+
+class _Sentinels(redis.Sentinel):
+    def discover_master(self, service_name: str) -> Any:
+        try:
+            return super().discover_master(service_name)
+        except MasterNotFoundError:  # its text lists the options of each connection
+            raise MasterNotFoundError(
+                f"No sentinel names a primary for {service_name!r}: they are down, are electing, or refuse the login"
+            ) from None
+
+
+def exchange(connection: Any, action: Callable[[], T]) -> T:
+    """Use a connection that is kept for good. Left to reconnect by itself, it would not ask Sentinel where to."""
+    try:
+        connection.connect()
+        return action()
+    except redis.RedisError:
+        connection.disconnect()
+        raise
 
 
 def address(settings: Settings) -> str:

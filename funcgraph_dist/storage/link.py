@@ -90,11 +90,7 @@ class Link:
         batch = self._header() + arguments
 
         def attempt() -> list[Any]:
-            try:
-                return script.run(self._writer, self.keys.prefix, batch)
-            except redis.RedisError:
-                self._writer.disconnect()  # so that Sentinel is asked again who the primary is
-                raise
+            return connect.exchange(self._writer, lambda: script.run(self._writer, self.keys.prefix, batch))
 
         reply = self._patience(attempt)
         if reply[1]:
@@ -108,15 +104,11 @@ class Link:
             connection = self._patience(self._pool.get_connection)
 
             def receive() -> Any:
-                try:
-                    connection.send_command("XREAD", "COUNT", 1000, "BLOCK", 1000, "STREAMS", inbox, self.cursor)
-                    return connection.read_response()
-                except redis.RedisError:
-                    connection.disconnect()
-                    raise
+                connection.send_command("XREAD", "COUNT", 1000, "BLOCK", 1000, "STREAMS", inbox, self.cursor)
+                return connection.read_response()
 
             while not self.outbox.closed:
-                for _, entries in self._patience(receive) or ():
+                for _, entries in self._patience(lambda: connect.exchange(connection, receive)) or ():
                     self._handle(entries)
             connection.disconnect()
         except StorageError:

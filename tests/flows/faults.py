@@ -1,0 +1,185 @@
+"""Tasks that log each start and wait at gates, so that a test can harm something at a known moment."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import time
+
+from funcgraph_dist import RedisSaver, RetryPolicy, entrypoint, get_runtime, get_stream_writer, task, waiting
+from tests.harness import wait_for
+
+
+def begin(log, name, gate=None):
+    """Log a start, and wait until the line `gate` is logged. Returns how many starts there have been."""
+    log.add(f"{name} on {os.getpid()}")
+    starts = log.add(name)
+    if gate:
+        log.wait_for(gate, timeout=80)
+    return starts
+
+
+def worker_of(fleet, log, name):
+    """The worker on which the step last started."""
+    pid = [line for line in log.lines() if line.startswith(f"{name} on ")][-1].split()[-1]
+    return next(worker for worker in fleet.workers if worker.pid == int(pid))
+
+
+def later(function, *args):
+    return waiting.in_thread(lambda: function(*args), "test")
+
+
+def key(fleet, name):
+    return f"{{{fleet.namespace}}}:{name}"
+
+
+def keys(fleet, pattern):
+    return fleet.redis.client.keys(key(fleet, pattern))
+
+
+def wait_until_queued(fleet, count):
+    wait_for(lambda: sum(map(fleet.redis.client.zcard, keys(fleet, "lane:*"))) == count, what=f"{count} queued calls")
+
+
+def wait_leases(fleet, count):
+    """Wait until the clock that leases follow has moved on by that many."""
+
+    def clock():
+        return int(fleet.redis.client.hget(key(fleet, "clock"), "lease") or 0)
+
+    end = clock() + count * fleet.lease_seconds * 1000
+    wait_for(lambda: clock() >= end, what=f"{count} leases to pass")
+
+
+@task
+def step(log, name, gate=None):
+    begin(log, name, gate)
+    log.add(f"{name} ended")
+    return name
+
+
+@task
+def brief_step(log, name):
+    log.add(name)
+    time.sleep(0.03)
+    return name
+
+
+@task
+def echo(value):
+    return value
+
+
+@task
+async def async_echo(value):
+    return value
+
+
+@task
+def make_bytes(log, name, size):
+    begin(log, name)
+    return name.encode() * size
+
+
+@task
+def parent(log, name, gate):
+    """Logs its idempotency key, and after the gate writes a chunk and calls a child that name the attempt."""
+    log.add(f"key {get_runtime().execution_info.task_id}")
+    starts = begin(log, name, gate)
+    try:
+        get_stream_writer()(f"chunk {starts}")
+        return step(log, f"child {starts}").result()
+    finally:
+        log.add(f"{name} ended")
+
+
+@task
+def hold_the_gil(log, seconds):
+    begin(log, "gil")
+    ctypes.PyDLL(None).sleep(seconds)
+    return "gil"
+
+
+@task(retry_policy=RetryPolicy(initial_interval=3, jitter=False, max_attempts=2))
+def retry_after_three_seconds(log):
+    if begin(log, "retried") == 1:
+        raise ConnectionError("not yet")
+    return "retried"
+
+
+@task(retry_policy=RetryPolicy(initial_interval=0, jitter=False))
+def retry_at_once(log):
+    return retry_after_three_seconds.func(log)
+
+
+@task
+def kill_own_process(log, beside=None):
+    """Waits, on its first two starts, until the step `beside` has started as often."""
+    starts = begin(log, "poison")
+    if beside and starts < 3:
+        log.wait_for(beside, starts)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Unusual(BaseException):
+    pass
+
+
+RAISED = {each.__name__: each for each in (SystemExit, KeyboardInterrupt, asyncio.CancelledError, Unusual, MemoryError)}
+
+
+@task
+def throw(name):
+    raise RAISED[name]("the cause")
+
+
+@task
+async def async_throw(name):
+    raise RAISED[name]("the cause")
+
+
+@task
+def nest(depth):
+    return depth and nest(depth - 1).result() + 1
+
+
+@task
+async def async_nest(depth):
+    return depth and await async_nest(depth - 1) + 1
+
+
+@task
+def wait_for_child(value):
+    return echo(value).result()
+
+
+@task(queue="slow")
+def slow_echo(value):
+    return value
+
+
+@task
+def wait_for_slow_queue(value):
+    return slow_echo(value).result()
+
+
+@task
+def process_id():
+    return os.getpid()
+
+
+@entrypoint(checkpointer=RedisSaver())
+def in_turn(steps):
+    return [step(*each).result() for each in steps]
+
+
+@entrypoint(checkpointer=RedisSaver())
+def at_once(steps):
+    return [future.result() for future in [step(*each) for each in steps]]
+
+
+@entrypoint()
+def outcomes(calls):
+    """Makes the calls at once, and gives the result or the error of each."""
+    futures = [function(*args) for function, *args in calls]
+    return [future.exception() or future.result() for future in futures]

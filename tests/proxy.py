@@ -1,0 +1,56 @@
+"""A TCP proxy on loopback, in front of a test's Redis, that loses or alters what passes through it."""
+
+import contextlib
+import socket
+import threading
+
+
+class Proxy:
+    """`on_request(data)` and `on_reply(request, data)` return the bytes to pass on, or None to cut the connection."""
+
+    def __init__(self, server):
+        self.on_request = lambda data: data
+        self.on_reply = lambda request, data: data
+        self._port = server.port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = [self._listener]
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}/0"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                self._join(self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port)))
+
+    def _join(self, client, server):
+        request = b""
+
+        def forward(data):
+            nonlocal request
+            request = data
+            return self.on_request(data)
+
+        self._sockets += (client, server)
+        for args in ((client, server, forward), (server, client, lambda data: self.on_reply(request, data))):
+            args[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=_pump, args=args, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _cut(*self._sockets)
+
+
+def _pump(source, target, alter):
+    with contextlib.suppress(OSError):
+        while (data := source.recv(1 << 20)) and (data := alter(data)) is not None:
+            target.sendall(data)
+    _cut(source, target)
+
+
+def _cut(*sockets):
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+        each.close()
