@@ -38,7 +38,7 @@ local function pass(fence)
     parts = { string.match(fence, '^((%w+)%-(.*))#(%w+)$') }
     fences[fence] = parts
   end
-  local run = get_run(parts[2])
+  local run = parts[2] and get_run(parts[2])
   if not run or run.erased then return nil, 'gone' end
   -- A coordinator whose run was finished by another is told so, since there is a result to attach to.
   if run.over then return nil, run.status == 'done' and not run.deleted and 'superseded' or 'cancelled' end
