@@ -41,6 +41,7 @@ def _seat_given_up() -> contextlib.AbstractContextManager[None]:
         raise asyncio.InvalidStateError(
             f"'{caller.name}' would block the event loop by waiting for a run. Use aresult() or astream() there."
         )
+    caller.holder.follows_run = True
     return caller.holder.vacated()
 
 
