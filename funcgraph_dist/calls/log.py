@@ -29,4 +29,4 @@ class Log:
             self.stash[ticket] = value.get()
             return msgpack.ExtType(STASHED, ticket)
 
-        journal.write("emit", mode, step, msgpack.packb([ns, data], default=embed))
+        journal.write("emit", mode, step, msgpack.packb([ns, data], default=embed, unicode_errors="surrogatepass"))

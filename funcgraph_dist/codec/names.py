@@ -8,13 +8,16 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 from funcgraph_dist.errors import SerializationError
 
 _MAIN = ("__main__", "__mp_main__")
+
+# Each loads a fixed set of a library's lazy classes. They run when a class is missing, so data chooses nothing.
+loaders: list[Callable[[], None]] = []
 
 _local_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _local_references: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -65,14 +68,24 @@ def find_class(ref: str) -> type:
             f"Cannot decode a {display_name(ref)}: the class was defined inside a function or made at run time, so "
             "only the process that made it knows it, and only while it lasts. Define it at the top level of a module."
         )
-    # A script's own classes come first, even if something has imported its file a second time.
-    for home in (*(main for main in _MAIN if module_name(main) == module), module):
-        if (cls := _member(sys.modules.get(home), path)) is not None:
-            return cls
+    if (cls := _loaded_class(module, path)) is None:
+        for load in loaders:
+            load()
+        cls = _loaded_class(module, path)
+    if cls is not None:
+        return cls
     raise SerializationError(
         f"Cannot decode a {display_name(ref)}: this process has not loaded that class, and data never causes an "
         f"import. Import {module[:200]!r} here first (on a worker, add it to FUNCGRAPH_IMPORTS)."
     )
+
+
+def _loaded_class(module: str, path: str) -> type | None:
+    # A script's own classes come first, even if something has imported its file a second time.
+    for home in (*(main for main in _MAIN if module_name(main) == module), module):
+        if (cls := _member(sys.modules.get(home), path)) is not None:
+            return cls
+    return None
 
 
 def display_name(ref: str) -> str:

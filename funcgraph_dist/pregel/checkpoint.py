@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Self
 
+from funcgraph_dist import codec
 from funcgraph_dist.storage.journal import Journal
 from funcgraph_dist.storage.records import pack, unpack
 from funcgraph_dist.storage.saver import Thread
@@ -34,11 +35,13 @@ class Checkpoint:
         return {**self.metadata, "source": self.source, "step": self.step, "parents": {}}
 
     def pack(self, journal: Journal) -> bytes:
-        return pack([store_all(self.values, journal), *(getattr(self, name) for name in _FIELDS[1:])])
+        plain = (getattr(self, name) for name in _FIELDS[1:-1])
+        return pack([store_all(self.values, journal), *plain, codec.dumps(self.metadata)])
 
     @classmethod
     def unpack(cls, journal: Journal, data: bytes) -> Self:
         payloads, *rest = unpack(data)
+        rest[-1] = codec.loads(rest[-1])
         return cls(stored_all(payloads, journal), *rest)
 
 

@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from funcgraph_dist import waiting
 from funcgraph_dist.calls import registry
+from funcgraph_dist.calls.context import find_scope
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.jobs import Job
 from funcgraph_dist.errors import InvalidUpdateError, UnknownTaskError
@@ -13,9 +14,10 @@ from funcgraph_dist.pregel import invocation, opening, runs, state, streams, uns
 from funcgraph_dist.pregel.batches import Batches
 from funcgraph_dist.pregel.config import coerce_context, merge, pointer
 from funcgraph_dist.pregel.definition import Graph
+from funcgraph_dist.pregel.nested import Nested
 from funcgraph_dist.pregel.runs import Run
 from funcgraph_dist.storage.saver import RedisSaver
-from funcgraph_dist.types import AnyConfig, Config, Durability, StateSnapshot, StreamMode, check_name
+from funcgraph_dist.types import CONF, AnyConfig, Config, Durability, StateSnapshot, StreamMode, check_name
 
 Version = Literal["v1", "v2"]
 Modes = StreamMode | Sequence[StreamMode]
@@ -45,7 +47,7 @@ class Pregel(Graph, Batches):
         wants_chunks = stream_mode != "values"
         view = self._view(stream_mode if wants_chunks else (), print_mode, subgraphs, debug, version)
         streaming = wants_chunks or bool(view.printed)
-        opened = invocation.open_invocation(self, input, config, context, durability, streaming=streaming)
+        opened = self._open(input, config, context, durability, streaming=streaming)
         if not streaming:
             return opened.run().shaped(version)
         chunks = list(view.of(opened.stream(view.modes | view.printed, subgraphs=subgraphs)))
@@ -68,11 +70,26 @@ class Pregel(Graph, Batches):
         """Run, and yield chunks as they are made. Closing or dropping the stream stops the run and frees the thread."""
         unsupported.refuse_options("stream", others)
         view = self._view(stream_mode or self.stream_mode, print_mode, subgraphs, debug, version)
-        opened = invocation.open_invocation(self, input, config, context, durability, streaming=True)
+        opened = self._open(input, config, context, durability, streaming=True)
         yield from view.of(opened.stream(view.modes | view.printed, subgraphs=subgraphs))
 
     ainvoke = waiting.async_form(invoke)
     astream = waiting.async_iterator_form(stream)
+
+    def _open(
+        self, input: Any, config: AnyConfig | None, context: Any, durability: Durability | None, *, streaming: bool
+    ) -> invocation.Invocation:
+        if durability is not None and durability not in get_args(Durability):
+            raise ValueError(f"durability must be 'sync', 'async' or 'exit', not {durability!r}.")
+        opening.check_input(input)
+        merged = merge(self.config, config)
+        if caller := find_scope():
+            # With its own checkpointer and a thread that the caller is not writing, it is a run of its own.
+            thread_id = merged[CONF].get("thread_id")
+            own = not caller.frame.checkpointed or str(thread_id) != caller.frame.thread_id
+            if not (isinstance(self.checkpointer, RedisSaver) and thread_id is not None and own):
+                return Nested(self, input, merge(caller.frame.config, merged), context, caller, streaming=streaming)
+        return invocation.Coordinated(self, input, merged, context, durability, streaming=streaming)
 
     def _view(self, modes: Modes, printed: Modes, subgraphs: bool, debug: bool | None, version: str) -> streams.View:
         if version not in ("v1", "v2"):

@@ -135,6 +135,13 @@ class Leg(Holder):
         self._outer = (scope := CURRENT.get()) and scope.holder
         if self._outer:
             self.depth, self.has_seat, self.is_leaf = self._outer.depth, self._outer.has_seat, self._outer.is_leaf
+            self._outer.inner.add(self)
+            self.error = self._outer.error
+
+    def close(self) -> None:
+        super().close()
+        if self._outer:
+            self._outer.inner.discard(self)
 
     def vacate(self) -> None:
         if self._outer:

@@ -37,18 +37,20 @@ def position_of(cursor: str, run_id: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def pages(journal: Journal, after: int, is_over: Callable[[int], bool]) -> Iterator[list[Event]]:
-    """Events as they come. `is_over(latest read)` is asked whenever the log may have ended."""
-    link = journal.link
+def pages(
+    journal: Journal, after: int, is_over: Callable[[int], bool], *, ask_always: bool = False
+) -> Iterator[list[Event]]:
+    """Events as they come. `is_over(latest read)` is asked if the log may have ended, or before every wait."""
+    link, ended = journal.link, False
     while True:
         page = events.read(journal, after)
         if page:
-            after = page[-1].number
+            after, ended = page[-1].number, ended or any(event.kind == "end" for event in page)
             yield page
         if len(page) == events.PAGE:
             continue
         with link.part(News).expect(journal.run_id) as news:
-            if (not page or any(event.kind == "end" for event in page)) and is_over(after):
+            if (ask_always or ended or not page) and is_over(after):
                 return
             link.send(("follow", journal.run_id, after))
             waiting.wait(news, 2)
@@ -90,7 +92,9 @@ class Chunks:
         return ns == self._ns or (self._subgraphs and ns[: len(self._ns)] == self._ns)
 
     def _of_emitted(self, event: Event) -> Iterator[Chunk]:
-        unpacker = msgpack.Unpacker(ext_hook=self._read_value, max_buffer_size=0, strict_map_key=False)
+        unpacker = msgpack.Unpacker(
+            ext_hook=self._read_value, max_buffer_size=0, strict_map_key=False, unicode_errors="surrogatepass"
+        )
         unpacker.feed(event.payload)
         unpacker.read_array_header()
         if not self._shows(ns := tuple(unpacker.unpack())):

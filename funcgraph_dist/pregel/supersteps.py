@@ -120,7 +120,7 @@ class Supersteps:
         self.current = new
         if self.log:
             shown = select(new.values, self.graph.stream_channels)
-            if any(name in written for name in names(self.graph.output_channels)):
+            if new.source != "input" and any(name in written for name in names(self.graph.output_channels)):
                 self.emit("values", select(new.values, self.graph.output_channels))
             if self.checkpointed:
                 self.emit("checkpoints", self._describe(new, shown), new.step)

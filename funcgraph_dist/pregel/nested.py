@@ -1,0 +1,134 @@
+"""A graph that is invoked by a body or a task."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from funcgraph_dist import codec
+from funcgraph_dist.calls.log import Log
+from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.errors import SerializationError, StorageError
+from funcgraph_dist.pregel import streams
+from funcgraph_dist.pregel.checkpoint import Checkpoint, store_all, stored_all
+from funcgraph_dist.pregel.closing import Result
+from funcgraph_dist.pregel.invocation import Invocation
+from funcgraph_dist.pregel.nodes import unwrap
+from funcgraph_dist.storage import events
+from funcgraph_dist.storage.events import Event
+from funcgraph_dist.storage.journal import encode
+from funcgraph_dist.storage.records import pack, unpack
+from funcgraph_dist.storage.saver import Thread
+from funcgraph_dist.types import Chunk, Command, Config
+
+if TYPE_CHECKING:
+    from funcgraph_dist.pregel.definition import Graph
+
+_PAGES_AT_ONCE = 100
+
+
+class Nested(Invocation):
+    """Shares its caller's run, and counts as one of the caller's calls."""
+
+    def __init__(
+        self, graph: "Graph", input: Any, config: Config, context: Any, caller: Scope, *, streaming: bool
+    ) -> None:
+        if isinstance(input, Command):
+            raise RuntimeError(
+                f"'{graph.name}' is nested, so it is resumed with its caller. Resume the outer entrypoint."
+            )
+        frame = caller.frame
+        self.journal, self.ns, self.log = caller.journal, caller.path, frame.log
+        self._graph, self._input, self._caller = graph, input, caller
+        self._checkpointed = frame.checkpointed and graph.checkpointer is not False
+        if streaming:
+            # A record of its own names the stream alike on every replay, and sets its chunks apart from its siblings'.
+            self._name = caller.ledger.nest(
+                f"{graph.identity}:{graph.name}.stream", self._encode(), lambda name, _: name
+            )
+            self._pages = 0
+            self.ns += (f"{graph.name}:{self._name}",)
+            self.log = Log(stash=True)
+            self.events = int([*self.journal.request("keep_events"), b"0"][1])
+        self._steps = steps = graph.supersteps(caller.holder, config, context, self.log)
+        steps.checkpointed = self._checkpointed
+        steps.ns, steps.retrying = self.ns, caller.retrying
+        steps.context = frame.context if context is None else steps.context
+        steps.store = frame.store if graph.store is None else graph.store
+        steps.cache_space = steps.cache_space or frame.cache_space
+
+    def _encode(self) -> bytes:
+        try:
+            return encode(self._input, f"the input of '{self._graph.name}'")
+        except SerializationError:
+            if self._checkpointed:
+                raise
+            return codec.dumps(None)
+
+    def run(self) -> Result:
+        try:
+            return Result(self._caller.ledger.nest(self._graph.identity, self._encode(), self._run))
+        finally:
+            if self.log and self.log is not self._caller.frame.log:
+                self.journal.link.request()
+
+    def _run(self, name: str, replay: bool) -> Any:
+        steps, journal = self._steps, self.journal
+        steps.name, steps.replay = name, replay
+        remembers = self._graph.checkpointer is True and steps.checkpointed
+        field = "/".join(["nested", *(part.partition(":")[0] for part in self._caller.path), self._graph.name])
+        if remembers:
+            journal.link.request()  # an earlier use in this same caller may still be on its way
+            start = (
+                journal.get([f"{name}:start"])[0] or Thread(journal.link, journal.thread).get([field])[0] or pack({})
+            )
+            journal.write("put", f"{name}:start", start)
+            steps.current = Checkpoint(stored_all(unpack(start), journal))
+        steps.enter(self._graph.input_writes(self._input), "input")
+        output = steps.run()
+        if remembers:
+            journal.write("put_thread", field, pack(store_all(steps.current.values, journal)))
+        return unwrap(output)
+
+    def stream(self, modes: set[str], *, subgraphs: bool) -> Generator[Chunk, None, None]:
+        """A caller that is replayed acts on the chunks that it read before, so it must get those again first."""
+        past = streams.Chunks(self.journal, modes, subgraphs=subgraphs, ns=self.ns)
+        after = None
+        for last, kept in map(unpack, self._kept_pages()):
+            after, self._pages = last, self._pages + 1
+            yield from past.of([Event(*fields) for fields in kept])
+        if after is None:
+            self._keep(self.events, [])
+        while after is not None and (page := self._unread(after)):
+            after = page[-1].number
+            yield from self._read(past, page)
+        yield from super().stream(modes, subgraphs=subgraphs)
+
+    def _kept_pages(self) -> Iterator[bytes]:
+        for start in itertools.count(0, _PAGES_AT_ONCE):
+            found = self.journal.get([f"{self._name}:page:{start + n}" for n in range(_PAGES_AT_ONCE)])
+            yield from filter(None, found)
+            if found[-1] is None:
+                return
+
+    def _unread(self, after: int) -> list[Event]:
+        """What was logged while the caller was stopping. It never saw these, so it can do without if they expired."""
+        with contextlib.suppress(StorageError):
+            return [event for event in events.read(self.journal, after) if event.number <= self.events]
+        return []
+
+    def _read(self, chunks: streams.Chunks, page: list[Event]) -> Iterable[Chunk]:
+        """The log expires and a pause may not, so what the caller reads is copied into the journal."""
+        made = list(chunks.of(page))
+        if numbers := {streams.position_of(chunk.cursor, self.journal.run_id)[0] for chunk in made}:
+            self._keep(page[-1].number, [event for event in page if event.number in numbers])
+        return made
+
+    def _keep(self, last: int, kept: list[Event]) -> None:
+        self.journal.write("put", f"{self._name}:page:{self._pages}", pack([last, kept]))
+        self._pages += 1
+
+    def abandon(self, cause: BaseException) -> None:
+        for scope in list(self._caller.holder.scopes):
+            if scope is not self._caller and not scope.is_task and scope.frame.ns[: len(self.ns)] == self.ns:
+                scope.abort(cause, withdraw=True, noticed=True)
