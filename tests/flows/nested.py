@@ -1,0 +1,39 @@
+from funcgraph_dist import entrypoint, task
+from tests.flows.basic import ask, logged
+
+
+@entrypoint()
+def review(log):
+    logged(log, "drafted").result()
+    return ask("publish?").result()
+
+
+@task
+def review_in_task(log):
+    return review.invoke(log)
+
+
+@task
+async def areview_in_task(log):
+    return await review.ainvoke(log)
+
+
+@entrypoint()
+def remember(key, *, store, runtime):
+    store.put(("seen",), key, {"by": runtime.context})
+    return key
+
+
+@task
+def remember_in_task(key):
+    return remember.invoke(key)
+
+
+@entrypoint(checkpointer=True)
+def total(number, *, previous):
+    return (previous or 0) + number
+
+
+@task
+def total_in_task(number):
+    return total.invoke(number)

@@ -1,0 +1,138 @@
+"""Whole programs, run as `python app.py`: embedded, on workers, and with settings that are wrong."""
+
+import os
+import signal
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from tests.harness import Process, RedisServer, free_port, run_python
+
+APP = """
+    import os
+    from dataclasses import dataclass
+    from funcgraph_dist import *
+
+    @dataclass
+    class Place:
+        pid: int
+
+    @task(cache_policy=CachePolicy())
+    def where(place):
+        get_store().put(("seen",), "pid", {"pid": os.getpid()})
+        return Place(os.getpid())
+
+    store = InMemoryStore()
+
+    @entrypoint(checkpointer=InMemorySaver(), cache=InMemoryCache(), store=store)
+    def flow(_):
+        return where(Place(0)).result(), interrupt("?")
+
+    if __name__ == "__main__":
+        thread = {"configurable": {"thread_id": "1"}}
+        flow.invoke(0, thread)
+        place, answer = flow.invoke(Command(resume="yes"), thread)
+        assert place == Place(store.get(("seen",), "pid").value["pid"])
+        print(answer, "here" if place.pid == os.getpid() else "elsewhere")
+"""
+NO_URL = {"FUNCGRAPH_REDIS_URL": None}
+
+
+def members_of_group(process):
+    def group(each):
+        try:
+            return os.getpgid(each)
+        except ProcessLookupError:
+            return None
+
+    return [each for each in psutil.pids() if group(each) == process.pid]
+
+
+def test_without_settings_a_program_runs_embedded_and_leaves_no_process(spawn):
+    program = spawn(APP, env=NO_URL)
+    assert program.result() == "yes here\n"
+    assert len(program.output().splitlines()) <= 1
+    assert members_of_group(program) == []
+
+
+@pytest.mark.fleet(lease_seconds=10)
+def test_a_worker_that_includes_the_script_runs_its_tasks(fleet, tmp_path):
+    (tmp_path / "app.py").write_text(textwrap.dedent(APP))
+    fleet.start_worker(include=["tests.harness"], env={"FUNCGRAPH_IMPORTS": "app"}, cwd=tmp_path)
+    with Process() as program:
+        program.launch([sys.executable, tmp_path / "app.py"])
+        assert program.wait() == 0, program.output()
+        assert program.output().endswith("yes elsewhere\n")
+        assert program.output().count("keeps its data in Redis") == 1
+
+
+@pytest.mark.parametrize("run", ["flow.invoke(0)", "asyncio.run(flow.ainvoke(0))"])
+def test_ctrl_c_ends_an_embedded_program_whose_task_never_returns(spawn, run):
+    program = spawn(f"""
+        import asyncio, signal, threading
+        from funcgraph_dist import entrypoint, task
+
+        @task
+        def stuck():
+            print("stuck")
+            threading.Event().wait()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+        flow = entrypoint()(lambda _: stuck().result())
+        {run}
+    """)
+    program.wait_until(program.stdout, "the task was running")
+    assert psutil.Process(program.pid).net_connections("inet") == []
+    program.signal(signal.SIGINT)
+    assert program.wait() == -signal.SIGINT
+    assert members_of_group(program) == []
+
+
+def test_the_redis_classes_need_a_url():
+    printed = run_python(
+        """
+        from funcgraph_dist import *
+
+        uses = [lambda: RedisSaver().delete_thread("1"), RedisCache().clear, lambda: RedisStore().get(("a",), "b")]
+        for use in uses:
+            try:
+                use()
+            except StorageError as error:
+                print(error)
+        configure(redis_url="memory://")
+        print([use() for use in uses])
+        """,
+        env=NO_URL,
+    )
+    *refusals, last = printed.splitlines()
+    assert [line.split()[0] for line in refusals] == ["RedisSaver", "RedisCache", "RedisStore"]
+    assert all("FUNCGRAPH_REDIS_URL" in line for line in refusals)
+    assert last == "[None, None, None]"
+
+
+def test_a_bad_url_is_reported_without_its_password():
+    program = """
+        import sys, traceback
+        from funcgraph_dist import *
+
+        for url in sys.argv[1:]:
+            try:
+                configure(redis_url=url)
+                entrypoint()(print).invoke("it ran")
+            except (StorageError, ValueError):
+                print(traceback.format_exc(), end="\\0")
+    """
+    with RedisServer(password="right") as server:
+        urls = [
+            f"redis://:hunter2@127.0.0.1:{server.port}/0",
+            f"redis://:hunter2@127.0.0.1:{free_port()}/0",
+            "redis://:hunter2@127.0.0.1:port/0",
+            f"reddis://:hunter2@127.0.0.1:{server.port}/0",
+        ]
+        *reports, rest = run_python(program, *urls).split("\0")
+    assert (len(reports), rest) == (len(urls), "")
+    for report in reports:
+        assert "hunter2" not in report
+        assert "FUNCGRAPH_REDIS_URL" in report
