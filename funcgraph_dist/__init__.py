@@ -1,6 +1,7 @@
 """LangGraph's functional API, spread over machines with Celery and plain Redis."""
 
 import importlib
+import logging
 
 import wrapt
 
@@ -62,9 +63,16 @@ def _load_with(library: str, module: str, function: str | None = None) -> None:
     """Load an integration once its library has been imported, whether that was earlier, is later, or is never."""
 
     def load(_: object) -> None:
-        loaded = importlib.import_module(f"{__name__}.{module}")
-        if function:
-            getattr(loaded, function)()
+        try:
+            loaded = importlib.import_module(f"{__name__}.{module}")
+            if function:
+                getattr(loaded, function)()
+        except Exception:  # this runs inside the program's own import, which may have no use for the integration
+            logging.getLogger(__name__).exception(
+                "funcgraph_dist cannot work with this version of %s, so that integration is off. "
+                "Install a version that the package's extras allow.",
+                library.partition(".")[0],
+            )
 
     wrapt.register_post_import_hook(load, library)
 

@@ -17,21 +17,20 @@ import funcgraph_dist as ours
 from funcgraph_dist import waiting
 from funcgraph_dist.calls import context, hooks
 from funcgraph_dist.calls.pausing import Paused
-from funcgraph_dist.langgraph import nodes, private
-from funcgraph_dist.langgraph.inner import InnerGraph, is_inner
+from funcgraph_dist.langgraph import inner, nodes, private
 
 
 def _prepare(graph: Pregel[Any], input: Any, config: Any = None, **options: Any) -> tuple[Any, Any, Any, Any]:
     """The input, config and options to run the graph with, and the caller if the graph is to be part of its run."""
+    config = config or {}
     if isinstance(input, ours.Command):
         input = Command(resume=input.resume)
     caller = None if nodes.current_node() else context.CURRENT.get()
-    if caller and is_inner(graph, config or {}, caller):
-        return input, config or {}, options, caller
+    if caller and inner.is_inner(graph, config, caller):
+        return input, config, options, caller
     if isinstance(input, Command) and input.resume is not None:
         # LangGraph saves a bare answer and offers it again to later invocations. Our questions take only this one's.
-        config = {**(config or {})}
-        config["configurable"] = {**config.get("configurable", {}), private.ANSWER: input.resume}
+        config = {**config, "configurable": {**config.get("configurable", {}), private.ANSWER: input.resume}}
     return input, config, options, None
 
 
@@ -39,9 +38,9 @@ def _stream(stream: Callable[..., Any], graph: Pregel[Any], args: Any, kwargs: A
     input, config, options, caller = _prepare(graph, *args, **kwargs)
 
     def inside() -> Iterator[Any]:
-        inner = InnerGraph(graph, input, config, caller)
-        with inner.running():
-            yield from stream(inner.input, inner.config, **options | inner.options)
+        run = inner.InnerGraph(graph, input, config, caller)
+        with run.running():
+            yield from stream(run.input, run.config, **options | run.options)
 
     return inside() if caller else stream(input, config, **options)
 
@@ -50,9 +49,9 @@ def _astream(astream: Callable[..., Any], graph: Pregel[Any], args: Any, kwargs:
     input, config, options, caller = _prepare(graph, *args, **kwargs)
 
     async def inside() -> AsyncIterator[Any]:
-        inner = await waiting.bridged(InnerGraph, graph, input, config, caller)
-        with inner.running():
-            async with contextlib.aclosing(astream(inner.input, inner.config, **options | inner.options)) as chunks:
+        run = await waiting.bridged(inner.InnerGraph, graph, input, config, caller)
+        with run.running():
+            async with contextlib.aclosing(astream(run.input, run.config, **options | run.options)) as chunks:
                 async for chunk in chunks:
                     yield chunk
 

@@ -112,14 +112,15 @@ class InnerGraph:
         answers = zip(asked, journal.get([f"{id}:answer" for id in asked.values()]), strict=True)
         resume = {id: journal.load(answer, "the answer to an interrupt") for id, answer in answers if answer}
         self._given = {id: asked[id] for id in resume}
-        own = {key: value for key, value in config.get("configurable", {}).items() if not key.startswith("__pregel_")}
+        own = {
+            key: value for key, value in config.get("configurable", {}).items() if not key.startswith(private.PLACED)
+        }
         self.config: RunnableConfig = {
             **config,
             "configurable": {
                 **own,
                 "thread_id": caller.frame.thread_id or journal.run_id,
                 "checkpoint_ns": "",
-                "checkpoint_id": None,
                 private.INNER: self,
                 private.TASK_ID: caller.task_id,
                 private.CHECKPOINTER: saver if checkpointed else None,

@@ -1,4 +1,4 @@
-"""Where the calls of a graph's nodes are journaled: a key space for each of its threads, and in it a thread per node."""
+"""Where the calls of a graph's nodes are journaled: a key space per thread of the graph, with a thread per node."""
 
 import hashlib
 from typing import Any

@@ -5,6 +5,7 @@ import importlib
 from langchain_core.messages.base import TextAccessor
 
 from funcgraph_dist import codec
+from funcgraph_dist.codec import names
 
 
 def _load_classes() -> None:
@@ -18,4 +19,5 @@ def _load_classes() -> None:
             getattr(messages, name)
 
 
+names.loaders.append(_load_classes)
 codec.register_type(TextAccessor, str, TextAccessor)  # what `message.text` gives

@@ -57,12 +57,15 @@ def node_scope() -> NodeScope | None:
         return None
     if node.scope is None:
         config = get_config()
+        if config["metadata"].get("langgraph_checkpoint_ns") != node.place:
+            return None  # a branch that has outlived a node of a subgraph
         # In a greenlet of its own a wait blocks the thread. Under `waiting.bridged` it would let the loop run another
         # branch of the node, which would then wait for the lock for ever.
         opener = greenlet(InnerNodeScope if config["configurable"].get(private.INNER) else RootNodeScope)
         opener.gr_context = copy_context()
         with node.lock:
-            node.scope = node.scope or opener.switch(config, node.state, _calling_code())
+            if node.scope is None and not node.ended:
+                node.scope = opener.switch(config, node.state, _calling_code())
     return node.scope
 
 
@@ -89,11 +92,11 @@ class Watcher(BaseCallbackHandler):
     # meets. So which form it is given depends on whether there is anything to wait for.
 
     @property
-    def on_chain_end(self) -> Any:  # type: ignore[override]
+    def on_chain_end(self) -> Any:
         return _aend if _may_wait() else _end
 
     @property
-    def on_chain_error(self) -> Any:  # type: ignore[override]
+    def on_chain_error(self) -> Any:
         return _afail if _may_wait() else _fail
 
 
@@ -106,24 +109,25 @@ def _ending(run_id: UUID) -> NodeScope | None:
     node = _live_node()
     if node is None or node.run_id != run_id:
         return None
-    scope = node.scope
-    node.ended, node.state, node.scope = True, None, None
+    with node.lock:  # a cancelled node's thread may be opening its scope just now
+        scope = node.scope
+        node.ended, node.state, node.scope = True, None, None
     return scope
 
 
-def _fail(error: BaseException | None, *, run_id: UUID, **_: Any) -> None:
+def _fail(error: BaseException | None, *, run_id: UUID, returned: Any = None, **_: Any) -> None:
     if scope := _ending(run_id):
-        scope.end(error)
+        scope.end(error, returned)
 
 
-async def _afail(error: BaseException | None, *, run_id: UUID, **_: Any) -> None:
+async def _afail(error: BaseException | None, *, run_id: UUID, returned: Any = None, **_: Any) -> None:
     if scope := _ending(run_id):
-        await (waiting.bridged if scope.loop else asyncio.to_thread)(scope.end, error)
+        await (waiting.bridged if scope.loop else asyncio.to_thread)(scope.end, error, returned)
 
 
 def _end(outputs: Any, *, run_id: UUID, **_: Any) -> None:
-    _fail(None, run_id=run_id)
+    _fail(None, run_id=run_id, returned=outputs)
 
 
 async def _aend(outputs: Any, *, run_id: UUID, **_: Any) -> None:
-    await _afail(None, run_id=run_id)
+    await _afail(None, run_id=run_id, returned=outputs)

@@ -11,3 +11,6 @@ TASK_ID = "__pregel_task_id"  # with it, a graph counts as a subgraph, and raise
 # Ours. LangGraph hands them down to every node, and the prefix keeps them out of checkpoints and off workers.
 ANSWER = "__pregel_funcgraph_answer"  # the `resume` of the Command that this invocation was given
 INNER = "__pregel_funcgraph_inner"  # the `InnerGraph` that this invocation is, or is below
+
+# Prefixes of the entries that say where a node is in its graph. Whatever inherited them would be taken for that node.
+PLACED = ("__pregel_", "checkpoint_", "langgraph_")

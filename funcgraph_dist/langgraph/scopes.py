@@ -40,8 +40,8 @@ class NodePaused(Paused, GraphInterrupt):
         self.args = (tuple(_interrupt(each) for each in closing.interrupts_of(journal, questions)),)
 
 
-def _interrupt(ours: Any) -> Interrupt[Any]:
-    theirs: Interrupt[Any] = Interrupt(ours.value, ours.id)
+def _interrupt(ours: Any) -> Any:
+    theirs: Any = Interrupt(ours.value, ours.id)
     if hasattr(theirs, "response_schema"):  # from LangGraph 1.3 on
         theirs.response_schema = ours.response_schema
     return theirs
@@ -88,11 +88,16 @@ class NodeScope(Scope):
     def given(self) -> list[bytes]:
         return [*super().given(), *secrets.payloads(secrets.seal({CONF: {}}, self._state))]
 
-    def end(self, raised: BaseException | None) -> None:
+    def end(self, raised: BaseException | None, returned: Any) -> None:
         """Wait for the calls that the node left running. Raises if it must not end as it did."""
         # An interrupt or a Command of LangGraph's own is no failure, and the node's calls go on.
         bubbling = isinstance(raised, GraphBubbleUp) and not isinstance(raised, Paused)
         try:
+            if isinstance(returned, SyncAsyncFuture):  # LangGraph would read it as an update that changes nothing
+                raise TypeError(
+                    f"The node '{self.name}' returned a future. Return its `.result()`, or await it. "
+                    "To make a task a node, add a function that calls it."
+                )
             try:
                 self._conclude(None, None if bubbling else raised)
             except Paused as pause:
@@ -164,7 +169,10 @@ class RootNodeScope(NodeScope):
         self._relay = relay = Relay(leg, config, self._writer)
         try:
             shared = merge({key: value for key, value in config.items() if key not in ("callbacks", "run_id")})
-            shared[CONF] = {key: value for key, value in conf.items() if not str(key).startswith(_PLACED)}
+            for part in (CONF, "metadata"):
+                shared[part] = {
+                    key: value for key, value in shared[part].items() if not str(key).startswith(private.PLACED)
+                }
             shared[CONF]["stream_tokens"] = relay.wants_tokens and conf.get("stream_tokens", True)
             frame = Frame(
                 id=scope_of("node"),
@@ -207,9 +215,6 @@ class RootNodeScope(NodeScope):
         super().close()
         self._relay.close()
         self.holder.close()
-
-
-_PLACED = ("__pregel_", "checkpoint_")  # these say where the node is in its graph, which means nothing to a call
 
 
 def _answers(conf: dict[str, Any], node: str, pending: list[str]) -> dict[str, bytes]:
