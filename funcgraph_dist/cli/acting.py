@@ -66,9 +66,8 @@ def retry(thread: str, context: Any, config: Config | None, wait: bool, as_json:
 def cancel(thread: str, as_json: bool) -> None:
     """Stop a thread's run and all its calls."""
     record = find_run(reader := Reader(), thread)
-    actions.cancel(reader, record)
-    run = outline(get_run(reader, record["id"]))
-    say_json(describe(run)) if as_json else say(f"Cancelled run {run.id}.")
+    run = outline(actions.cancel(reader, record))
+    say_json(describe(run)) if as_json else say(f"Stopped run {run.id} and its calls. Status: {run.status}")
 
 
 @click.command(short_help="Delete a thread, with its checkpoints and runs.")

@@ -45,10 +45,12 @@ def retry(reader: Reader, record: Record, *, context: Any, config: Config | None
     _hand_over(reader, record, None, context, config)
 
 
-def cancel(reader: Reader, record: Record) -> None:
+def cancel(reader: Reader, record: Record) -> Record:
+    """The record afterwards. A failed run stays failed, but the calls that outlived its body are stopped."""
     runs.Run(_thread(record), record["id"]).cancel()
-    if (status := get_run(reader, record["id"])["status"]) != "cancelled":
-        raise RefusedError(f"The run had ended already, so it stays {status}.")
+    if (record := get_run(reader, record["id"]))["status"] == "done":
+        raise RefusedError("The run is done, so there is nothing to cancel.")
+    return record
 
 
 def delete(record: Record) -> None:

@@ -10,14 +10,14 @@ from funcgraph_dist import codec
 from funcgraph_dist.cli.words import clip, printable
 
 
-def parse(source: str | bytes, what: str) -> Any:
-    """Strict, since taking a mistyped `False` for text would make it true."""
+def parse(source: str | bytes, what: str, *, secret: bool = False) -> Any:
+    """Strict, since taking a mistyped `False` for text would make it true. An error never quotes a secret."""
     try:
         return json.loads(source, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
         cause = f"line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')}"
-        cause += f", at {found!r}" if found else ", at the end"
+        cause += "" if secret else f", at {found!r}" if found else ", at the end"
         if not error.doc[: error.pos].strip():
             cause += '. Text needs double quotes, as in "yes"; the bare words are true, false and null'
     except UnicodeDecodeError as error:
@@ -42,12 +42,14 @@ class Json(click.ParamType):  # type: ignore[type-arg]
 
     name = "json"
 
-    def __init__(self, *, is_object: bool = False) -> None:
+    def __init__(self, *, secret: bool = False, is_object: bool = False) -> None:
+        self._secret = secret
         self._is_object = is_object
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            parsed = parse(_read(value[1:]), value[1:]) if value.startswith("@") else parse(value, "It")
+            source, what = (_read(value[1:]), repr(value[1:])) if value.startswith("@") else (value, "It")
+            parsed = parse(source, what, secret=self._secret)
         except OSError as error:
             self.fail(printable(f"Cannot read {value[1:]!r}: {error.strerror}."), param, ctx)
         except ValueError as error:
@@ -68,5 +70,7 @@ def _read(path: str) -> bytes:
     return data
 
 
-context_option = click.option("--context", type=Json(), help="The run's context, as JSON or @file.")
-config_option = click.option("--config", type=Json(is_object=True), help="The run's config, as JSON or @file.")
+context_option = click.option("--context", type=Json(secret=True), help="The run's context, as JSON or @file.")
+config_option = click.option(
+    "--config", type=Json(secret=True, is_object=True), help="The run's config, as JSON or @file."
+)

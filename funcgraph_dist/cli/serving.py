@@ -1,10 +1,12 @@
 """`funcgraph dashboard` and `dev`. Both need the `dashboard` extra, so they import it only when they run."""
 
+import contextlib
 import importlib.util
 import os
 import secrets
 import signal
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -38,10 +40,10 @@ def dashboard(host: str, port: int, no_token: bool, as_json: bool) -> None:
 
     if no_token and not is_loopback(host):
         raise ValueError(f"Without a token, anyone who can reach {host} could act on runs. Drop --no-token.")
-    _stop_on_signals()
     server, url = _listen(host, port, no_token=no_token)
-    say_json({"dashboard": url}) if as_json else say(f"Dashboard: {url}")
-    server.run()
+    with _until_stopped():
+        say_json({"dashboard": url}) if as_json else say(f"Dashboard: {url}")
+        server.run()
 
 
 @click.command(short_help="Start a local Redis, a worker that reloads on edits, and the dashboard.")
@@ -62,8 +64,7 @@ def dev(modules: tuple[str, ...], queues: str, data: Path, port: int, as_json: b
 
     if not (modules or settings.imports()):
         raise click.UsageError("Name the modules that hold your tasks, or set FUNCGRAPH_IMPORTS.")
-    _stop_on_signals()
-    with local.redis_server(data.resolve()) as (redis, redis_url):
+    with _until_stopped(), local.redis_server(data.resolve()) as (redis, redis_url):
         server, url = _listen("127.0.0.1", port, no_token=False)
         threading.Thread(target=server.run, name="funcgraph-dashboard", daemon=True).start()
         if as_json:
@@ -78,15 +79,20 @@ def _need_extra() -> None:
         raise ValueError(f"This needs {', '.join(missing)}. Install funcgraph-dist with its extra [dashboard].")
 
 
-def _stop_on_signals() -> None:
+@contextlib.contextmanager
+def _until_stopped() -> Iterator[None]:
+    """For a server, being told to stop is success."""
+
     def stop(number: int, frame: FrameType | None) -> None:
         for each in numbers:
             signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C would cut the clean-up short, and leave orphans
-        raise SystemExit(0)
+        raise KeyboardInterrupt
 
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     for number in numbers:
         signal.signal(number, stop)
+    with contextlib.suppress(KeyboardInterrupt):
+        yield
 
 
 def _listen(host: str, port: int, *, no_token: bool) -> tuple["Server", str]:

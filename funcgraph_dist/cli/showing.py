@@ -4,10 +4,11 @@ import shlex
 from typing import Any
 
 import click
+from rich.console import Console
 from rich.text import Text
 
 from funcgraph_dist.cli import words
-from funcgraph_dist.cli.terminal import console, json_option, say, say_json, status, table, text
+from funcgraph_dist.cli.terminal import console, json_option, say, say_json, status, text
 from funcgraph_dist.storage.inspection import Reader
 from funcgraph_dist.storage.inspection_run import Call, NotFoundError, RunView, find_run, pick, read_run
 from funcgraph_dist.storage.inspection_values import LARGEST, add_outcome, add_values
@@ -15,6 +16,7 @@ from funcgraph_dist.storage.inspection_waits import add_waits, count_of
 
 _MOST_SHOWN = 20  # questions and reasons
 _MOST_INDENTS = 12
+_HEADERS = ("Call", "Status", "Try", "Worker", "Queued", "Ran", "Id")
 
 
 @click.command(short_help="Show a run's calls, errors and questions, and what it waits for.")
@@ -80,8 +82,7 @@ def _say_run(run: RunView, calls: list[Call]) -> None:
             screen.print(text(f"  {reason}"), soft_wrap=True)
     if calls:
         screen.print()
-        rows = [_row(run, call) for call in calls]
-        screen.print(table(["Call", "Status", ">Try", "Worker", ">Queued", ">Ran", "Id"], rows))
+        _say_tree(screen, run, calls)
     if hidden := len(run.calls) - len(calls):
         say(f"… and {hidden:,} more. Raise --limit to see them.")
     say_outcome(run)
@@ -92,11 +93,36 @@ def _short_id(call: Call) -> str:
     return f"{scope[:8]}.{number}"
 
 
-def _row(run: RunView, call: Call) -> list[Any]:
-    indent = "│ " * min(call.depth, _MOST_INDENTS)
-    label = Text.assemble((indent, "dim"), text(words.signature(call, 40)))
+def _say_tree(screen: Console, run: RunView, calls: list[Call]) -> None:
+    """Laid out by hand, since in a table a note would be folded into its column and the tree lost."""
+    rows = [[text(name, "bold") for name in _HEADERS], *(_cells(run, call) for call in calls)]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
+    widths[0] = min(widths[0], max(20, screen.width - sum(width + 2 for width in widths[1:])))
+    for row, call in zip(rows, [None, *calls], strict=True):
+        row[0].truncate(widths[0], overflow="ellipsis")
+        for cell, width, header in zip(row, widths, _HEADERS, strict=True):
+            cell.align("right" if header in ("Try", "Queued", "Ran") else "left", width)
+        screen.print(*row, sep="  ", soft_wrap=True)
+        for note in _notes(run, call) if call else ():
+            screen.print(note, soft_wrap=True)
+
+
+def _indent(call: Call) -> Text:
+    return text("│ " * min(call.depth, _MOST_INDENTS), "dim")
+
+
+def _cells(run: RunView, call: Call) -> list[Text]:
+    label = Text.assemble(_indent(call), text(words.signature(call, 40)))
     if call.kind != "sleep" and call.status in ("done", "cached", "answered"):
-        label.append_text(text(f" → {words.brief(call.result, 30)}", "dim"))
+        label.append_text(text(f" → {words.brief(call.result, 40)}", "dim"))
+    facts = ["", "", "", ""]
+    if last := call.attempts[-1] if call.attempts else None:
+        facts[1:] = last.worker or "", words.time_queued(last, run.now), words.time_running(last, run.now)
+    facts[0] = str(run.stored[call.id].state.get("attempt") or "")
+    return [label, status(call.status), *map(text, facts), text(_short_id(call), "dim")]
+
+
+def _notes(run: RunView, call: Call) -> list[Text]:
     notes = [
         (f"attempt {number} on {each.worker}: {words.headline(each.error) if each.error else 'worker lost'}", "dim")
         for number, each in enumerate(call.attempts, 1)
@@ -104,13 +130,7 @@ def _row(run: RunView, call: Call) -> list[Any]:
     ][-3:]
     notes += [(words.headline(call.error), "red")] if call.error else []
     notes += [(words.wait(call, run.now), "yellow")] if call.waiting_for else []
-    for note, style in notes:
-        label.append(f"\n{indent}  ", "dim").append_text(text(note, style))
-    if not call.attempts:
-        return [label, status(call.status), "", "", "", "", text(_short_id(call), "dim")]
-    last, tries = call.attempts[-1], run.stored[call.id].state["attempt"]
-    times = words.time_queued(last, run.now), words.time_running(last, run.now)
-    return [label, status(call.status), tries or "", last.worker or "", *times, text(_short_id(call), "dim")]
+    return [Text.assemble(_indent(call), "  ", text(*note)) for note in notes]
 
 
 def _say_call(run: RunView, call: Call) -> None:

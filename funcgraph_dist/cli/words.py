@@ -9,7 +9,7 @@ from funcgraph_dist.storage.inspection_run import Attempt, Call
 from funcgraph_dist.storage.records import short_name
 
 _NOT_ASCII = re.compile(r"[^ -~]")
-_ENGINE_FRAME = re.compile(r'^  File "(?:.*[/\\]funcgraph_dist[/\\]|<frozen ).*\n(?:    .*\n)*', re.MULTILINE)
+_ENGINE_FRAME = re.compile(r'(?m)^  File "(?:.*/(?:funcgraph_dist|concurrent/futures)/|<frozen ).*\n(?:    .*\n)*')
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian, Indic scripts and emoji
 
 

@@ -130,7 +130,7 @@ def act(id: str) -> ResponseReturnValue:
     reader, form = _reader(), request.form
     record = get_run(reader, id)
     try:
-        context = inputs.parse(form["context"], "The context") if form.get("context", "").strip() else None
+        context = inputs.parse(form.get("context", "").strip() or "null", "The context", secret=True)
         if form["action"] == "cancel":
             actions.cancel(reader, record)
         elif form["action"] == "retry":
