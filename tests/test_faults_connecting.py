@@ -34,7 +34,7 @@ def test_an_unfit_redis_is_refused_naming_the_setting(fleet):
     for policy in ("allkeys-lru", "volatile-ttl"):
         client.config_set("maxmemory-policy", policy)
         assert f"maxmemory-policy is {policy}" in refusal(url)
-    worker = fleet.start_worker(wait=False)
+    worker = faults.start_worker(fleet, wait=False)
     assert worker.wait() != 0
     assert "set maxmemory-policy noeviction" in worker.output()
 
@@ -79,7 +79,7 @@ def test_tls_with_an_acl_user_who_may_not_use_config(fleet, tmp_path, thread, lo
     assert "certificate" in refusal(url)
     url += f"?ssl_ca_certs={certificate}"
     configure(redis_url=url)
-    worker = fleet.start_worker("-E", "-l", "debug", env={"FUNCGRAPH_REDIS_URL": url})
+    worker = faults.start_worker(fleet, "-E", "-l", "debug", env={"FUNCGRAPH_REDIS_URL": url})
     assert at_once.invoke([(log, "a")], thread) == ["a"]
     options = {"username": "app", "password": "p@ss/word", "ssl_ca_certs": certificate}
     assert run_python(configured_echo, f"rediss://127.0.0.1:{port}", options) == [1]
@@ -105,7 +105,7 @@ def test_a_sentinel_failover_loses_and_repeats_nothing_that_was_replicated(fleet
 
     url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{port}/main/0?sentinel_password=watch"
     configure(redis_url=url)
-    worker = fleet.start_worker(env={"FUNCGRAPH_REDIS_URL": url})
+    worker = faults.start_worker(fleet, env={"FUNCGRAPH_REDIS_URL": url})
     run = later(faults.in_turn.invoke, [(log, "before"), (log, "during", "go"), (log, "after")], thread)
     log.wait_for("during")
     with redis.Redis(port=primary.port, host="127.0.0.1", single_connection_client=True) as client:

@@ -36,7 +36,7 @@ def test_a_killed_or_frozen_coordinator_is_replaced_and_nothing_repeats(fleet, s
     configs = {name: new_thread() for name in ("killed", "frozen", "left alone")}
     steps = {name: [(log, f"{name} 1"), (log, f"{name} 2", "go"), (log, f"{name} 3", "end")] for name in configs}
     killed, frozen, left_alone = (spawn(coordinate, steps[name], configs[name]) for name in configs)
-    fleet.start_worker()
+    faults.start_worker(fleet)
     for name in configs:
         log.wait_for(f"{name} 2")
         with pytest.raises(ThreadBusyError):

@@ -52,7 +52,7 @@ def test_garbage_never_kills_a_worker_or_hangs_a_caller(fleet, seed):
     message["properties"] = {"delivery_tag": "t", "delivery_info": {}, "body_encoding": "base64"}
     client.rpush(key(fleet, "celery:celery"), *SHAPES, *(spoil(rng, json.dumps(message).encode()) for _ in range(60)))
 
-    worker = fleet.start_worker()
+    worker = faults.start_worker(fleet)
     for inbox in (key(fleet, f"inbox:{each.decode()}") for each in client.hkeys(key(fleet, "processes"))):
         for _ in range(60):
             fields = [spoil(rng, each) if rng.random() < 0.4 else each for each in job]

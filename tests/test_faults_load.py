@@ -16,7 +16,7 @@ from tests.harness import PATIENCE, new_thread, wait_for
 
 @pytest.mark.fleet(lease_seconds=10)
 def test_deep_and_wide_nesting_finishes_on_one_slot_with_bounded_threads(fleet):
-    worker = psutil.Process(fleet.start_worker("-c", "1").pid)
+    worker = psutil.Process(faults.start_worker(fleet, "-c", "1").pid)
     assert later(outcomes.invoke, [(faults.nest, 30), (faults.async_nest, 30)]).result(PATIENCE) == [30, 30]
 
     run = later(outcomes.invoke, [(faults.wait_for_child, n) for n in range(5000)])

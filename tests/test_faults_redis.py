@@ -16,7 +16,7 @@ from tests.proxy import Proxy
 
 @pytest.mark.fleet("--appendonly", "yes", "--appendfsync", "always")
 def test_a_crash_of_several_leases_and_cut_connections_lose_and_repeat_nothing(fleet, log, thread, caplog):
-    workers = fleet.start_workers(2, "-E")
+    workers = faults.start_two_workers(fleet, "-E")
     gates = {"a": "down", "b": "down", "c": "up", "d": "up"}
     run = later(at_once.invoke, [(log, name, gate) for name, gate in gates.items()], thread)
     for name in gates:
@@ -61,7 +61,7 @@ def test_lost_replies_and_late_copies_of_a_write_act_once(fleet, log, thread):
     with Proxy(fleet.redis) as proxy:
         proxy.on_reply = lose_each_reply_once
         configure(redis_url=proxy.url)
-        fleet.start_worker(env={"FUNCGRAPH_REDIS_URL": proxy.url})
+        faults.start_worker(fleet, env={"FUNCGRAPH_REDIS_URL": proxy.url})
 
         @entrypoint(checkpointer=RedisSaver())
         def flow(names):
@@ -81,7 +81,7 @@ def test_lost_replies_and_late_copies_of_a_write_act_once(fleet, log, thread):
 
 
 def test_every_waiter_hears_that_redis_came_back_empty_and_the_worker_rejoins(fleet, log):
-    fleet.start_worker("-c", "3")
+    faults.start_worker(fleet, "-c", "3")
 
     @entrypoint(checkpointer=InMemorySaver())
     async def awaiting(_):
@@ -116,7 +116,7 @@ def test_deleted_jobs_are_sent_again_and_a_deleted_record_is_an_error(fleet, log
     client.delete(*keys(fleet, "lane:*"), *keys(fleet, "lanes:*"))
     faults.wait_until_queued(fleet, 40)
     assert "Sending them again" in caplog.text
-    worker = fleet.start_worker()
+    worker = faults.start_worker(fleet)
     assert run.result(PATIENCE) == names
 
     @entrypoint()
@@ -148,7 +148,7 @@ def test_deleted_jobs_are_sent_again_and_a_deleted_record_is_an_error(fleet, log
 
 @pytest.mark.fleet(lease_seconds=2)
 def test_a_full_redis_refuses_new_work_keeps_results_and_lets_the_run_resume(fleet, log, thread):
-    fleet.start_worker()
+    faults.start_worker(fleet)
     client, other, old = fleet.redis.client, new_thread(), new_thread()
     in_turn.invoke([(log, "old")], old)
 

@@ -26,7 +26,7 @@ def keepers(worker):
 
 @pytest.mark.fleet(lease_seconds=600)
 def test_a_killed_workers_jobs_move_without_waiting_for_its_lease(fleet, log, thread):
-    fleet.start_workers(2)
+    faults.start_two_workers(fleet)
     run = later(in_turn.invoke, [(log, "a"), (log, "b", "go"), (log, "c")], thread)
     log.wait_for("b")
     worker_of(fleet, log, "b").kill()
@@ -38,7 +38,7 @@ def test_a_killed_workers_jobs_move_without_waiting_for_its_lease(fleet, log, th
 
 @pytest.mark.fleet(lease_seconds=3)
 def test_jobs_started_or_not_move_within_one_and_a_half_leases_when_the_keeper_dies_too(fleet, log, thread):
-    doomed = fleet.start_worker()
+    doomed = faults.start_worker(fleet)
 
     @entrypoint()
     def flow(_):
@@ -58,7 +58,7 @@ def test_jobs_started_or_not_move_within_one_and_a_half_leases_when_the_keeper_d
         log.add("go")
         return started.result(), delay
 
-    spare = fleet.start_worker("-Q", "spare")
+    spare = faults.start_worker(fleet, "-Q", "spare")
     result, delay = flow.invoke(0)
     assert result == "started"
     assert delay < 1.5 * fleet.lease_seconds
@@ -66,7 +66,7 @@ def test_jobs_started_or_not_move_within_one_and_a_half_leases_when_the_keeper_d
 
 
 def test_a_frozen_worker_is_replaced_and_can_record_nothing_when_it_thaws(fleet, log):
-    fleet.start_workers(2)
+    faults.start_two_workers(fleet)
 
     @entrypoint()
     def flow(_):
@@ -97,7 +97,7 @@ def test_what_lasts_many_leases_starts_once_even_on_clocks_that_are_days_apart(f
     seconds, nanoseconds = time.time, time.time_ns
     monkeypatch.setattr(time, "time", lambda: seconds() - 86400)
     monkeypatch.setattr(time, "time_ns", lambda: nanoseconds() - 86400 * 10**9)
-    worker = fleet.start_worker(include=["ahead", "tests.flows.faults"], cwd=tmp_path)
+    worker = faults.start_worker(fleet, include=["ahead", "tests.flows.faults"], cwd=tmp_path)
     (first,) = keepers(worker)
     first.kill()
     wait_for(lambda: [each for each in keepers(worker) if each != first and each.net_connections()], what="a keeper")
@@ -120,13 +120,13 @@ def test_what_lasts_many_leases_starts_once_even_on_clocks_that_are_days_apart(f
 
 
 def test_sigterm_finishes_what_runs_with_its_children_and_leaves_the_rest(fleet, log):
-    leaving = fleet.start_worker("-c", "1")
+    leaving = faults.start_worker(fleet, "-c", "1")
     run = later(outcomes.invoke, [(faults.parent, log, "p", "go")])
     log.wait_for("p")
     rest = later(outcomes.invoke, [(step, log, "unstarted")])
     faults.wait_until_queued(fleet, 1)
     os.killpg(leaving.pid, signal.SIGTERM)  # as systemd does, to the keeper too
-    other = fleet.start_worker()
+    other = faults.start_worker(fleet)
     assert rest.result(PATIENCE) == ["unstarted"]
     assert worker_of(fleet, log, "unstarted") is other
     wait_leases(fleet, 1.5)
@@ -139,7 +139,7 @@ def test_sigterm_finishes_what_runs_with_its_children_and_leaves_the_rest(fleet,
 
 @pytest.mark.fleet("--appendonly", "yes", lease_seconds=2)
 def test_sigterm_during_an_outage_waits_to_write_outcomes_and_for_nothing_else(fleet, log, thread):
-    fleet.start_workers(2)
+    faults.start_two_workers(fleet)
     run = later(at_once.invoke, [(log, "a", "go")], thread)
     log.wait_for("a")
     busy = worker_of(fleet, log, "a")
@@ -159,10 +159,10 @@ def test_sigterm_during_an_outage_waits_to_write_outcomes_and_for_nothing_else(f
 def test_a_job_that_kills_three_workers_fails_and_its_neighbour_does_not(fleet, log):
     run = later(outcomes.invoke, [(faults.kill_own_process, log, "neighbour"), (step, log, "neighbour", "go")])
     for _ in range(2):
-        assert fleet.start_worker(wait=False).wait() == -signal.SIGKILL
+        assert faults.start_worker(fleet, wait=False).wait() == -signal.SIGKILL
     log.add("go")
     for _ in range(2):
-        fleet.start_worker(wait=False)
+        faults.start_worker(fleet, wait=False)
     lost, neighbour = run.result(PATIENCE)
     assert isinstance(lost, WorkerLostError)
     assert "kill_own_process" in str(lost)
@@ -184,12 +184,12 @@ def test_a_rolling_deploy(fleet, log, caplog):
     wait_for(lambda: "No worker serves the queue 'celery'" in caplog.text)
     assert not run.done()
 
-    fleet.start_worker(include=["tests.harness"])
+    faults.start_worker(fleet, include=["tests.harness"])
     (error,) = run.result(PATIENCE)
     assert isinstance(error, UnknownTaskError)
     assert "tests.flows.faults.step" in str(error)
 
-    new = fleet.start_worker("-c", "1")
+    new = faults.start_worker(fleet, "-c", "1")
     run = later(outcomes.invoke, [(step, log, name, "go") for name in "abc"])
     wait_leases(fleet, 1)  # a worker that knows the task counts even while it is busy
     log.add("go")

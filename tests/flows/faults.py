@@ -19,6 +19,18 @@ def begin(log, name, gate=None):
     return starts
 
 
+def start_worker(fleet, *args, **options):
+    """It loads only these tasks, and skips the second in which Celery listens for other workers."""
+    return fleet.start_worker("--without-mingle", *args, **{"include": [__name__], **options})
+
+
+def start_two_workers(fleet, *args):
+    workers = [start_worker(fleet, *args, wait=False) for _ in range(2)]
+    for worker in workers:
+        worker.wait_until_ready()
+    return workers
+
+
 def worker_of(fleet, log, name):
     """The worker on which the step last started."""
     pid = [line for line in log.lines() if line.startswith(f"{name} on ")][-1].split()[-1]
