@@ -73,9 +73,11 @@ def test_compose_publishes_only_the_dashboard_and_only_on_loopback():
 
 
 @pytest.mark.tools
-def test_docker_compose_accepts_the_file_and_insists_on_a_password():
+def test_docker_compose_accepts_the_file_and_insists_on_a_password(tmp_path):
+    (no_secrets := tmp_path / "env").touch()  # in place of a developer's own .env
+
     def config(secrets):
-        command = ["docker-compose", "--env-file", os.devnull, "config"]
+        command = ["docker-compose", "--env-file", no_secrets, "config"]
         return subprocess.run(
             command, cwd=ROOT, env={"PATH": os.environ["PATH"], **secrets}, capture_output=True, text=True
         )
