@@ -32,6 +32,7 @@ class Message:
             "retries": job.failures,
             "fence": job.fence,
             "thread": job.journal.thread,
+            "headers": {},  # without this, Celery sifts the others for custom ones, in each attempt
         }
         self.delivery_info = {"exchange": "", "routing_key": job.lane["queue"]}
         self.payload: tuple[list[Any], dict[str, Any], dict[str, Any]]

@@ -68,7 +68,6 @@ class Keys:
 # The same rule for scripts. They reach keys that only Redis knows the names of, such as the inbox of whichever worker
 # is free, so they cannot list them in KEYS; the one hash tag keeps them all in the same slot.
 LUA = """
-local prefix = KEYS[1]
 local function key(name, id) return id and prefix .. name .. ':' .. id or prefix .. name end
 """
 

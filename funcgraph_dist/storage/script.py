@@ -1,4 +1,8 @@
-"""The Lua program. A batch of verbs is one call of it, so Redis applies all of the batch or none of it."""
+"""The Lua program. A batch of verbs is one call of it, so Redis applies all of the batch or none of it.
+
+It is a function library, which Redis sets up once. A script would define all its functions again for each batch, and
+that takes longer than a small batch's work.
+"""
 
 import functools
 import hashlib
@@ -6,7 +10,8 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from redis.exceptions import NoScriptError
+import hiredis
+from redis.exceptions import OutOfMemoryError, ResponseError
 
 from funcgraph_dist.storage import keys
 
@@ -15,22 +20,33 @@ _SHARED = ("records", "events", "seats", "queue", "cache", "calls", "runs", "thr
 
 
 @functools.cache
-def _program() -> tuple[bytes, str]:
+def _library() -> tuple[str, str]:
+    """Its name and source. The name follows the content, so each version of a rolling deploy calls its own."""
     folder = files(__package__) / "lua"
     verbs = sorted((folder / "verbs").iterdir(), key=lambda file: file.name)
-    parts = [*(folder / f"{name}.lua" for name in _SHARED), *verbs, folder / "batch.lua"]
-    source = "\n".join(
-        [keys.LUA, f"local FORMAT = {keys.FORMAT}", *(part.read_text("utf-8") for part in parts)]
-    ).encode()
-    return source, hashlib.sha1(source, usedforsecurity=False).hexdigest()
+    parts = [folder / "state.lua", *(folder / f"{name}.lua" for name in _SHARED), *verbs, folder / "batch.lua"]
+    state, *rest = (part.read_text("utf-8") for part in parts)
+    source = "\n".join([state, keys.LUA, f"local FORMAT = {keys.FORMAT}", *rest])
+    name = f"funcgraph_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    return name, f"#!lua name={name}\nlocal NAME = '{name}'\n{source}"
 
 
 def run(connection: Any, prefix: str, arguments: Sequence[Any]) -> list[Any]:
-    source, digest = _program()
-    try:
-        connection.send_command("EVALSHA", digest, 1, prefix, *arguments)
-        reply: list[Any] = connection.read_response()
-    except NoScriptError:
-        connection.send_command("EVAL", source, 1, prefix, *arguments)
-        reply = connection.read_response()
-    return reply
+    def send(*command: Any) -> Any:
+        connection.send_packed_command([hiredis.pack_command(command)])
+        return connection.read_response()
+
+    name, source = _library()
+    function = name
+    while True:
+        try:
+            reply: list[Any] = send("FCALL", function, 1, prefix, *arguments)
+        except ResponseError as error:
+            if isinstance(error, OutOfMemoryError) and function == name:
+                function = f"{name}_full"
+            elif str(error).startswith("Function not found"):
+                send("FUNCTION", "LOAD", "REPLACE", source)
+            else:
+                raise
+        else:
+            return reply

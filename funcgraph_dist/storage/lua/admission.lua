@@ -3,8 +3,6 @@
 -- A job goes straight to the inbox of a worker that has a free slot and knows the task, and its owner is recorded in
 -- the same step. Nothing is prefetched, so priority, fairness, limits and cancel hold until the moment a call starts.
 
-local grants_left = 1000 -- bounds the time for which one batch blocks Redis
-
 local function rate_left(gate)
   if not gate.rate then return math.huge end
   local window = key('window', gate.name)
@@ -44,8 +42,6 @@ local function seat_wakers(name)
     if closed == name then return end
   end
 end
-
-local known = {}
 
 local function knows(process_id, task)
   local pair = process_id .. task

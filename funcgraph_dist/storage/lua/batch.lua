@@ -1,58 +1,79 @@
 -- batch: apply one process's verbs in order, admit what they made possible, and save. Safe to repeat.
 --
 -- KEYS   the namespace's prefix
--- ARGV   process id, batch number (0 for one that is harmless twice), lease in ms, the last inbox entry it has read;
+-- ARGV   process id, batch number (0 for one that is harmless twice), lease in ms, its first unread inbox entry;
 --        then for each verb its name, how many arguments it has, and those
 -- Reply  ms until a timer is due ('' if none is known); 'new' if the process was not registered, else '';
 --        then for each verb that replied its index, how many values it gave, and those
 
-local process_id, number, reply_key = ARGV[1], ARGV[2], key('reply', ARGV[1])
-if number ~= '0' then
-  -- A batch held up in a dead connection can arrive even after the one that followed it. Nobody reads that reply.
-  local latest = tonumber(redis_call('LINDEX', reply_key, 0)) or 0
-  if latest >= tonumber(number) then return redis_call('LRANGE', reply_key, 1, -1) end
-  out_of_memory = type(redis.pcall('RPUSH', reply_key, '')) == 'table'
-end
--- Redis checks its memory limit only until a script has written, and DEL is never refused. So on a full Redis leases are
--- still renewed, results recorded and threads deleted, while the verbs that would add work refuse.
-redis_call('DEL', number ~= '0' and reply_key or key('reply', ''))
-
-local reply = { '', '' }
-me = get_process(process_id)
-if not me and number == '0' then return reply end
-if not me then
-  me = { id = process_id, lease = tonumber(ARGV[3]), pools = {}, slots = {}, busy = {}, floors = {} }
-  processes[process_id], changed_processes[me], reply[2] = me, true, 'new'
+local function register(process_id, lease, is_first_batch)
+  me = { id = process_id, lease = lease, pools = {}, slots = {}, busy = {}, floors = {} }
+  processes[process_id], changed_processes[me] = me, true
   redis_call('SET', key('format'), FORMAT, 'NX')
   -- Its inbox goes on from where it has read to, even on a new primary whose clock is behind.
-  if number ~= '1' then redis.pcall('XADD', key('inbox', process_id), 'MAXLEN', 0, ARGV[4], 'start', '') end
+  if not is_first_batch then redis.pcall('XADD', key('inbox', process_id), 'MAXLEN', 0, unread, 'start', '') end
   renew(me)
 end
-if ARGV[4] ~= '' then redis_call('XTRIM', key('inbox', process_id), 'MINID', ARGV[4]) end
 
-local at, index = 5, 0
-while ARGV[at] do
-  local last = at + 1 + ARGV[at + 1]
-  -- One bad record must not stop the rest of the batch, which is other runs' work.
-  local worked, values = pcall(verbs[ARGV[at]], unpack(ARGV, at + 2, last))
-  if not worked then values = { 'error', type(values) == 'table' and values.err or tostring(values) } end
-  if values then
-    reply[#reply + 1] = index
-    reply[#reply + 1] = #values
-    for _, value in ipairs(values) do reply[#reply + 1] = value end
+local function apply_verbs(args, reply)
+  local at, index = 5, 0
+  while args[at] do
+    local last = at + 1 + args[at + 1]
+    -- One bad record must not stop the rest of the batch, which is other runs' work.
+    local worked, values = pcall(verbs[args[at]], unpack(args, at + 2, last))
+    if not worked then values = { 'error', type(values) == 'table' and values.err or tostring(values) } end
+    if values then
+      reply[#reply + 1] = index
+      reply[#reply + 1] = #values
+      for _, value in ipairs(values) do reply[#reply + 1] = value end
+    end
+    at, index = last + 1, index + 1
   end
-  at, index = last + 1, index + 1
 end
 
-admit_all()
-save_lengths()
-for call in pairs(changed_calls) do isolate(call.id, save_call, call) end
-for run in pairs(changed_runs) do isolate(run.id, save_run, run) end
-for process in pairs(changed_processes) do redis_call('HSET', key('processes'), process.id, cjson.encode(process)) end
-for task, of_task in pairs(counters) do
-  for what, amount in pairs(of_task) do redis_call('HINCRBY', key('stats'), what .. ' ' .. task, amount) end
+local function save_all()
+  save_lengths()
+  for call in pairs(changed_calls) do isolate(call.id, save_call, call) end
+  for run in pairs(changed_runs) do isolate(run.id, save_run, run) end
+  for process in pairs(changed_processes) do redis_call('HSET', key('processes'), process.id, cjson.encode(process)) end
+  for task, of_task in pairs(counters) do
+    for what, amount in pairs(of_task) do redis_call('HINCRBY', key('stats'), what .. ' ' .. task, amount) end
+  end
 end
 
-if soonest_timer then reply[1] = math.max(0, soonest_timer - now) end
-if number ~= '0' and processes[process_id] then redis_call('RPUSH', reply_key, number, unpack(reply)) end
-return reply
+local function batch(keys, args, full)
+  begin_batch(keys[1], args[4], full)
+  local process_id, number, reply_key = args[1], args[2], key('reply', args[1])
+  if number ~= '0' then
+    -- A batch held up in a dead connection can arrive even after the one that followed it. Nobody reads that reply.
+    local latest = tonumber(redis_call('LINDEX', reply_key, 0)) or 0
+    if latest >= tonumber(number) then return redis_call('LRANGE', reply_key, 1, -1) end
+    redis_call('DEL', reply_key)
+  end
+
+  local reply = { '', '' }
+  me = get_process(process_id)
+  if not me and number == '0' then return reply end
+  if not me then
+    register(process_id, tonumber(args[3]), number == '1')
+    reply[2] = 'new'
+  end
+  if unread ~= '' then redis_call('XTRIM', key('inbox', process_id), 'MINID', unread) end
+  apply_verbs(args, reply)
+  admit_all()
+  save_all()
+
+  if soonest_timer then reply[1] = math.max(0, soonest_timer - now) end
+  if number ~= '0' and processes[process_id] then redis_call('RPUSH', reply_key, number, unpack(reply)) end
+  return reply
+end
+
+redis.register_function(NAME, batch)
+
+-- A full Redis refuses the function above before it starts. Through this one, leases are still renewed, results
+-- recorded and threads deleted, while the verbs that would add work refuse.
+redis.register_function({
+  function_name = NAME .. '_full',
+  callback = function(keys, args) return batch(keys, args, true) end,
+  flags = { 'allow-oom' },
+})

@@ -1,7 +1,6 @@
 -- Telling processes what happened: messages to one inbox, and the log that a run's streams are made from.
 
 local MOST_EVENTS = 1000000
-local reachable, logged_runs = {}, {}
 
 -- A process that was reaped has no inbox. It audits its calls when it comes back, so it misses nothing.
 local function send(process_id, kind, subject, a, b, c, d)

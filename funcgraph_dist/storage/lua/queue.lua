@@ -23,8 +23,6 @@ local function relist(lane)
   end
 end
 
-local unlisted_lanes = {}
-
 -- A call that has waited before (for a retry, or on a dead worker) goes to the front.
 local function enqueue(call, at_front)
   local lane, run = lane_of(call), call.run

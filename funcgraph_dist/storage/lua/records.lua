@@ -1,16 +1,5 @@
 -- The JSON records of runs, calls and processes. A batch reads each once and writes back those it marked as changed.
 
-local redis_call = redis.call
-local verbs, timer_actions = {}, {}
-local time = redis_call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local now_text = tostring(now)
-local me -- the record of the process that sent the batch
-local out_of_memory, soonest_timer = false, nil
-
-local runs, calls, processes = {}, {}, {}
-local changed_runs, changed_calls, changed_processes, counters = {}, {}, {}, {}
-
 -- A corrupt record counts as a missing one.
 local function load_record(cache, id, hash, field)
   local text, readable, record = redis_call('HGET', hash, field), false, nil
@@ -54,8 +43,6 @@ local function new_call(run, name, spec)
 end
 
 -- A caller's records are named "scope.n", and "scope.length" says how far to read.
-local lengths = {}
-
 local function extend_scope(run, name)
   local scope, n = string.match(name, '^(%w+%.)(%d+)$')
   lengths[run] = lengths[run] or {}

@@ -29,8 +29,6 @@ end
 
 local function carrier_of(run) return run.carrier and get_call(run.id .. '-' .. run.carrier) end
 
-local fences = {}
-
 -- The run that the fence may write to, and the call if it is an attempt's; else nil and the reason.
 local function pass(fence)
   local parts = fences[fence]

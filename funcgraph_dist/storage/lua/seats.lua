@@ -3,8 +3,6 @@
 -- These follow the worker's `held` hash and not the call's record, since a cancelled or deleted call still fills a
 -- slot until its function returns. An entry is 'r' (running) or 'w' (waiting for a child), then the lane.
 
-local lanes, pools, stirred_pools, opened_gates = {}, {}, {}, {}
-
 local function get_pool(name)
   if not pools[name] then
     pools[name] = { name = name, clock = tonumber(redis_call('HGET', key('pools'), name)) or 0 }

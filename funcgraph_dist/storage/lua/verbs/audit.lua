@@ -40,7 +40,7 @@ function verbs.reconcile(cursor, running)
   -- Jobs past that entry are not in the list: they are unread, or were read since and trimmed away by this batch.
   -- If there are any, as on a busy worker there always are, only attempts from well before the entry are judged.
   local ms, sequence = string.match(cursor, '(%d+)%-(%d+)')
-  local caught_up = ARGV[4] == ms .. '-' .. (sequence + 1)
+  local caught_up = unread == ms .. '-' .. (sequence + 1)
     and #redis_call('XRANGE', key('inbox', me.id), '(' .. cursor, '+', 'COUNT', 1) == 0
   local has = {}
   for fence in string.gmatch(running, '%S+') do has[fence] = true end

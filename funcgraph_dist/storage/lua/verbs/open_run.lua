@@ -19,7 +19,11 @@ function verbs.open_run(id, leg, thread, text)
   local latest = thread ~= '' and latest_run(thread)
   local first = options.key and redis_call('HGET', key('thread', thread), 'key:' .. options.key)
   if first then return { 'repeated', string.match(first, '(%w+) (%d+)') } end
-  if out_of_memory then return { 'full' } end
+  if out_of_memory then
+    -- A run without a thread does not wait for this reply. It must hear of this before its calls are refused as 'gone'.
+    send(me.id, 'stop', id .. '-#' .. leg, 'full')
+    return { 'full' }
+  end
   if options.expect and options.expect ~= (latest and latest.leg or '') then return { 'busy' } end
   if latest and ACTIVE[latest.status] and (latest.carrier or not (options.seize or has_lapsed(latest.owner))) then
     return { 'busy' }
