@@ -59,8 +59,8 @@ class Ledger:
     def ask(self, value: Any, schema: Any) -> Any:
         if not self.scope.frame.checkpointed:
             raise RuntimeError(
-                f"interrupt() in '{self.scope.name}' could never be resumed, because the entrypoint has no "
-                "checkpointer. Declare it with @entrypoint(checkpointer=...)."
+                f"interrupt() in '{self.scope.name}' could never be resumed, because the run has no checkpointer. "
+                "Give it one with @entrypoint(checkpointer=...), or for a StateGraph with compile(checkpointer=...)."
             )
         name, spec, _ = self.enter("question", "interrupt", encode(value, f"the question of '{self.scope.name}'"))
         try:

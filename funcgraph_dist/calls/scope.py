@@ -20,7 +20,7 @@ from funcgraph_dist.errors import NodeTimeoutError, SerializationError
 from funcgraph_dist.storage.journal import INLINE_BYTES
 from funcgraph_dist.storage.records import Record
 from funcgraph_dist.storage.value import Value
-from funcgraph_dist.types import CONF, CONFIG_KEY_CALL, CONFIG_KEY_RUNTIME, Config, ExecutionInfo, Runtime
+from funcgraph_dist.types import CONF, CONFIG_KEY_CALL, CONFIG_KEY_RUNTIME, Config, Deferred, ExecutionInfo, Runtime
 
 _RUNTIME_FIELDS = {"writer": "stream_writer", "store": "store", "previous": "previous"}
 _NO_HOOKS = contextlib.nullcontext()
@@ -99,7 +99,7 @@ class Scope:
             stream_writer=self.write,
             heartbeat=self.heartbeat,
             cancelled=self.cancelled,
-            previous=frame.previous and frame.previous.get(),
+            previous=frame.previous and Deferred(frame.previous.get),
             execution_info=info,
         )
 
@@ -107,7 +107,9 @@ class Scope:
     def config(self) -> Config:
         frame, namespace = self.frame, "|".join(self.path)
         config = frame.config.copy()
-        config["metadata"] = {**config.get("metadata", {}), "langgraph_step": frame.step, "langgraph_node": self.name}
+        thread = {"thread_id": frame.thread_id} if frame.thread_id else {}
+        where = {"langgraph_step": frame.step, "langgraph_node": self.name}
+        config["metadata"] = {**thread, **config.get("metadata", {}), **where}
         config[CONF] = config[CONF].copy()
         config[CONF].update({"checkpoint_ns": namespace, CONFIG_KEY_CALL: self.call, CONFIG_KEY_RUNTIME: self.runtime})
         return config

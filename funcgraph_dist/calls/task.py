@@ -75,7 +75,7 @@ class Task(Generic[P, T]):
         if not local:
             registry.register("call", self, (self.retry_policy, cache_policy, self.timeout))
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> SyncAsyncFuture[T]:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> SyncAsyncFuture[T]:
         future: SyncAsyncFuture[T] = current_scope(f"The task {self.__name__!r}").runner(self, args, kwargs)
         return future
 

@@ -1,6 +1,7 @@
 """A Celery worker's part in the fleet: offering its slots, passing jobs to Celery's consumer, and leaving cleanly."""
 
 import functools
+import gc
 import json
 import os
 import threading
@@ -60,6 +61,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         link = self._link
         if not link.settings.embedded:
             link.on_tick.append(Keeper(link).revive)
+            gc.collect()
+            gc.freeze()  # or each full collection goes through all that the worker imported
         self._jobs.deliver = self._deliver
         registry.on_register.append(self._learn)
         link.on_close.append(lambda: registry.on_register.remove(self._learn))
