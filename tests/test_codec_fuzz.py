@@ -12,10 +12,10 @@ import types
 
 import msgpack
 import pytest
-from test_codec import ARRAYS, VALUES, Box, Frozen, Page, constructed, failures
 
 from funcgraph_dist.codec import dumps, dumps_error, loads, plain, wire
 from funcgraph_dist.errors import RemoteError, SerializationError
+from tests.samples import ARRAYS, VALUES, Box, Frozen, Page, constructed, failures
 
 SAMPLES = [*map(dumps, VALUES + ARRAYS), *map(dumps_error, failures())]
 CLASS_TAGS = [wire.ENUM, wire.NAMED_TUPLE, wire.DATACLASS, wire.MODEL, wire.REGISTERED]

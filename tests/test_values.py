@@ -112,6 +112,11 @@ def test_a_bad_argument_fails_at_the_call_and_the_run_goes_on(distributed, make,
     assert flow.invoke(0) == "on"
 
 
+def test_a_future_in_place_of_its_result_is_told_what_it_lacks(distributed):
+    with pytest.raises(SerializationError, match=r"argument of 'echo'.*take its \.result"):
+        entrypoint()(lambda _: echo(echo(1)).result()).invoke(0)
+
+
 def test_a_bad_result_names_its_task_and_type(mode):
     with pytest.raises(SerializationError, match=r"result of 'unencodable'.*generator"):
         entrypoint()(lambda _: unencodable().result()).invoke(0)

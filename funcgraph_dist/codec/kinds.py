@@ -3,7 +3,9 @@
 import enum
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 
 from funcgraph_dist.codec import arrays, objects, standard, wire
@@ -15,6 +17,13 @@ from funcgraph_dist.errors import SerializationError
 T = TypeVar("T")
 
 _PLAIN = (type(None), bool, int, float, str, bytes, list, dict)
+# No registered type would mend these: the step that gives the value has been left out.
+_UNFINISHED = {
+    Future: "It is a future: take its .result(), or await it",
+    CoroutineType: "Await it. A decorator between @task and an `async def` needs an `async def` wrapper",
+    GeneratorType: "Make a list of it, or stream its items with a `writer` parameter",
+    AsyncGeneratorType: "Make a list of it, or stream its items with a `writer` parameter",
+}
 
 _registered: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
 
@@ -123,6 +132,9 @@ def _call_hook(cls: type, which: int, value: Any) -> Any:
 
 
 def _refusal(cls: type) -> SerializationError:
+    for kind, step in _UNFINISHED.items():
+        if kind in cls.__mro__:
+            return SerializationError(f"Cannot encode a value of type {type_name(cls)}. {step}.")
     base = next((base for base in cls.__mro__[1:] if base in _PLAIN or _fixed_split(base)), None)
     if base is None:
         advice = "Pass plain data, a dataclass or a pydantic model instead"

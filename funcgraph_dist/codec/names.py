@@ -16,8 +16,8 @@ from funcgraph_dist.errors import SerializationError
 
 _MAIN = ("__main__", "__mp_main__")
 
-# Each loads a fixed set of a library's lazy classes. They run when a class is missing, so data chooses nothing.
-loaders: list[Callable[[], None]] = []
+# Told the module of a missing class, each may load a fixed set of a library's classes. None imports what it is told.
+loaders: list[Callable[[str], None]] = []
 
 _local_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _local_references: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -70,7 +70,7 @@ def find_class(ref: str) -> type:
         )
     if (cls := _loaded_class(module, path)) is None:
         for load in loaders:
-            load()
+            load(module)
         cls = _loaded_class(module, path)
     if cls is not None:
         return cls

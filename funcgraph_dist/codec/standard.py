@@ -4,9 +4,10 @@ Modules that are slow to import are named by string and imported when data first
 """
 
 import re
-from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
+from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, UserString, defaultdict, deque
 from collections.abc import Callable, Sequence
 from datetime import date, datetime, time, timedelta, timezone
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,6 +20,8 @@ _FACTORIES = {
     cls.__name__: cls
     for cls in (bool, bytes, dict, float, frozenset, int, list, set, str, tuple, Counter, OrderedDict, deque)
 }
+_WRAPPERS: dict[type, type] = {dict: UserDict, list: UserList, str: UserString}
+_URLS = ("AnyUrl", "AnyHttpUrl", "HttpUrl", "AnyWebsocketUrl", "WebsocketUrl", "FileUrl", "FtpUrl")
 _PATHS = ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
 _MAX_COLLISIONS = 256
 _MAX_RANGE_BITS = 4096
@@ -130,6 +133,19 @@ def _build_path(kind: str, text: str) -> Any:
     return getattr(pathlib, kind)(expect(text, str))
 
 
+def _split_url(kind: str, value: Any) -> list[Any]:
+    return [wire.URL, kind, str(value)]
+
+
+def _build_url(kind: str, text: str) -> Any:
+    if kind not in _URLS:
+        raise ValueError("not a kind of URL")
+    cls = loaded("pydantic.networks", kind)
+    if cls is None:
+        raise SerializationError(f"Cannot decode a {kind}. Import it from pydantic here first.")
+    return cls(expect(text, str))
+
+
 SPLITS: dict[type, Split] = {
     dict: lambda value: _split_pairs(wire.PAIRS, value),
     tuple: lambda value: [wire.TUPLE, *value],
@@ -144,6 +160,7 @@ SPLITS: dict[type, Split] = {
     deque: lambda value: [wire.DEQUE, value.maxlen, *value],
     Counter: lambda value: [wire.COUNTER, dict(value)],
     ChainMap: lambda value: [wire.CHAIN_MAP, *value.maps],
+    **dict.fromkeys(_WRAPPERS.values(), lambda value: [wire.WRAPPER, expect(value.data, *_WRAPPERS)]),
     datetime: lambda value: [wire.DATETIME, value.isoformat(), value.fold, value.tzinfo],
     date: lambda value: [wire.DATE, value.isoformat()],
     time: lambda value: [wire.TIME, value.isoformat(), value.fold, value.tzinfo],
@@ -161,6 +178,7 @@ NAMED_SPLITS: dict[tuple[str, str], Split] = {
     ("fractions", "Fraction"): lambda value: [wire.FRACTION, value.numerator, value.denominator],
     ("uuid", "UUID"): lambda value: [wire.UUID, value.bytes],
     **{("pathlib", name): lambda value: [wire.PATH, type(value).__name__, str(value)] for name in _PATHS},
+    **{("pydantic.networks", name): partial(_split_url, name) for name in _URLS},
 }
 
 BUILDS: dict[Tag, Callable[..., Any]] = {
@@ -178,6 +196,7 @@ BUILDS: dict[Tag, Callable[..., Any]] = {
     wire.DEQUE: lambda maxlen, *items: deque(items, expect(maxlen, int, type(None))),
     wire.COUNTER: lambda items: Counter(expect(items, dict)),
     wire.CHAIN_MAP: ChainMap,
+    wire.WRAPPER: lambda data: _WRAPPERS[type(data)](data),
     wire.DATETIME: lambda text, fold, zone: datetime.fromisoformat(text).replace(fold=expect(fold, int), tzinfo=zone),
     wire.DATE: date.fromisoformat,
     wire.TIME: lambda text, fold, zone: time.fromisoformat(text).replace(fold=expect(fold, int), tzinfo=zone),
@@ -189,5 +208,6 @@ BUILDS: dict[Tag, Callable[..., Any]] = {
     wire.FRACTION: _build_fraction,
     wire.UUID: _build_uuid,
     wire.PATH: _build_path,
+    wire.URL: _build_url,
     wire.REPR: lambda text: Repr(expect(text, str)),
 }

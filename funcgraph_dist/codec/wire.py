@@ -23,9 +23,9 @@ _TAGS = {code: Tag(code, b"") for code in range(128)}
 
 # Stored data holds these numbers, so they never change.
 LIST, DICT, PAIRS, TUPLE, SET, FROZENSET, BYTEARRAY, INT, COMPLEX, RANGE = (_TAGS[code] for code in range(10))
-ORDERED_DICT, DEFAULT_DICT, DEQUE, COUNTER, CHAIN_MAP = (_TAGS[code] for code in range(16, 21))
+ORDERED_DICT, DEFAULT_DICT, DEQUE, COUNTER, CHAIN_MAP, WRAPPER = (_TAGS[code] for code in range(16, 22))
 DATETIME, DATE, TIME, TIMEDELTA, TIMEZONE, ZONE, PYDANTIC_ZONE = (_TAGS[code] for code in range(32, 39))
-DECIMAL, FRACTION, UUID, PATH = (_TAGS[code] for code in range(48, 52))
+DECIMAL, FRACTION, UUID, PATH, URL = (_TAGS[code] for code in range(48, 53))
 ARRAY, SCALAR = (_TAGS[code] for code in range(64, 66))
 ENUM, NAMED_TUPLE, DATACLASS, MODEL, REGISTERED = (_TAGS[code] for code in range(80, 85))
 ERROR, LINK, ATTRIBUTE, REPR = (_TAGS[code] for code in range(96, 100))
