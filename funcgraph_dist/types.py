@@ -211,6 +211,21 @@ class ExecutionInfo:
     node_first_attempt_time: float | None = None
 
 
+class Deferred(NamedTuple):
+    """Given for `Runtime.previous`, which may be large and which most tasks never look at."""
+
+    read: Callable[[], Any]
+
+
+class _ReadWhenUsed:
+    def __get__(self, runtime: Any, owner: type) -> Any:
+        value = runtime and vars(runtime)["previous"]
+        return value.read() if isinstance(value, Deferred) else value
+
+    def __set__(self, runtime: Any, value: Any) -> None:
+        vars(runtime)["previous"] = value
+
+
 @dataclass(frozen=True, kw_only=True)  # with slots, `Runtime[Context](...)` would fail
 class Runtime(Generic[ContextT]):
     """What a body or a task can ask about the run that it is part of."""
@@ -220,7 +235,7 @@ class Runtime(Generic[ContextT]):
     stream_writer: StreamWriter = field(default=lambda chunk: None)
     heartbeat: Callable[[], None] = field(default=lambda: None)
     cancelled: Callable[[], bool] = field(default=lambda: False)
-    previous: Any = None
+    previous: Any = _ReadWhenUsed()
     execution_info: ExecutionInfo | None = None
     server_info: None = None  # as in LangGraph, anywhere but on its own server
 

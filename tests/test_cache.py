@@ -51,6 +51,13 @@ def test_a_key_that_cannot_be_made_is_explained(distributed):
         entrypoint(cache=CACHE, cache_policy=CachePolicy())(lambda value: 1).invoke(object())
 
 
+def test_an_inherited_key_func_that_fails_names_the_task(distributed):
+    policy = CachePolicy(key_func=lambda order: order["id"])
+    flow = entrypoint(cache=InMemoryCache(), cache_policy=policy)(lambda order: tasks.bare(order["cents"]).result())
+    with pytest.raises(TypeError, match=r"key_func, given the arguments of '.*bare'"):
+        flow.invoke({"id": "a", "cents": 1})
+
+
 def test_an_entry_expires(distributed, log):
     assert call(tasks.cached_briefly, log) == 1
     wait_for(lambda: call(tasks.cached_briefly, log) == 2)

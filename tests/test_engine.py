@@ -60,7 +60,7 @@ def test_nodes_of_a_superstep_run_side_by_side_and_call_tasks(mode, via):
 def test_lists_of_channels_take_and_give_dicts(distributed):
     graph = diamond(abs, str, input_channels=["a"], output_channels=["a", "b", "d"])
     assert graph.invoke({"a": -1}) == {"b": 1, "d": (1, "-1")}
-    assert list(graph.stream({"a": -1})) == [{"b": 1}, {"b": 1, "d": (1, "-1")}]
+    assert list(graph.stream({"a": -1})) == [{"b": 1, "c": "-1"}, {"b": 1, "c": "-1", "d": (1, "-1")}]
     assert list(graph.stream({"a": -1}, stream_mode="updates"))[-1] == {"join": {"d": (1, "-1")}}
     with pytest.raises(InvalidUpdateError, match="keys among"):
         graph.invoke({"z": 1})
@@ -125,6 +125,8 @@ def test_a_node_can_be_an_entrypoint(distributed, thread):
 def test_a_graph_that_cannot_run_is_refused_when_built():
     with pytest.raises(ValueError, match="uses the channel 'e'"):
         diamond(abs, abs, output_channels="e")
+    with pytest.raises(ValueError, match="would start no node"):
+        diamond(abs, abs, input_channels="d")
     with pytest.raises(NotImplementedError, match="interrupt_before_nodes"):
         diamond(abs, abs, interrupt_before_nodes=["join"])
     with pytest.raises(TypeError, match="The channel 'a' cannot be a list"):

@@ -5,7 +5,7 @@ import threading
 from typing import Any, Optional
 
 import pytest
-from pydantic import BaseModel, PrivateAttr
+from pydantic import BaseModel, PrivateAttr, SecretStr
 
 from funcgraph_dist import (
     Command,
@@ -42,6 +42,21 @@ def test_a_task_gets_what_its_body_gets(mode, reporter):
     flow.update_state(thread, "before")
     chunks = list(flow.stream(0, thread, context={"user": "ann"}, stream_mode=["custom", "values"]))
     assert chunks == [("custom", "written"), ("values", [("before", "small", {"plan": "pro"}, Account("ann"))])]
+
+
+def test_what_an_attempt_changes_reaches_no_other_on_its_worker(mode, thread):
+    flow = entrypoint(checkpointer=RedisSaver())(lambda _: [tasks.scribble().result() for _ in range(3)])
+    flow.update_state(thread, ["saved"])
+    seen = flow.invoke(0, thread | {"tags": ["tag"]}, context=["context"])
+    assert seen == [[["saved", "task"], ["tag", "task"], ["context", "task"]]] * 3
+
+
+def test_a_secret_travels_in_the_context_and_not_as_an_argument(distributed):
+    account = Account("ann", token=SecretStr("hunter2"))
+    shown, value = entrypoint()(lambda _: tasks.token().result()).invoke(0, context=account)
+    assert (shown, value) == (repr(account.token), "hunter2")
+    with pytest.raises(SerializationError, match=r"argument of 'configured'.*SecretStr"):
+        entrypoint()(lambda _: tasks.configured(account)).invoke(0)
 
 
 def test_parameters_and_getters_agree_in_a_body(distributed):

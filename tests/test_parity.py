@@ -85,15 +85,22 @@ def by_hand(api):
         writers = [api.ChannelWrite([api.ChannelWriteEntry(writes, skip_none=True)])]
         return api.PregelNode(channels=reads, triggers=[reads], bound=RunnableLambda(func), writers=writers, tags=["t"])
 
-    graph = api.Pregel(
-        nodes={"grow": node("a", lambda a: a * 2 if a < 4 else None, "a"), "show": node("a", str, "b")},
-        channels={"a": api.LastValue(int), "b": api.EphemeralValue(str)},
-        input_channels=["a"],
-        output_channels=["a", "b"],
-    )
-    yield graph.invoke({"a": 1})
-    yield list(graph.stream({"a": 1}))
-    yield sorted(map(repr, graph.stream({"a": 1}, stream_mode="updates")))
+    def graph(show, output):
+        return api.Pregel(
+            nodes={"grow": node("a", lambda a: a * 2 if a < 4 else None, "a"), "show": node("a", show, "b")},
+            channels={"a": api.LastValue(int), "b": api.EphemeralValue(str)},
+            input_channels=["a"],
+            output_channels=output,
+        )
+
+    async def show_later(a):
+        return str(a)
+
+    for output in (["a", "b"], "b"):
+        yield graph(str, output).invoke({"a": 1})
+        yield list(graph(str, output).stream({"a": 1}))
+    yield sorted(map(repr, graph(str, "b").stream({"a": 1}, stream_mode="updates")))
+    yield asyncio.run(graph(show_later, "b").ainvoke({"a": 1}))
 
 
 @pytest.mark.parametrize("program", [conversation, defaults, runnables, by_hand])

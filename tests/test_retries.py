@@ -94,6 +94,18 @@ def test_a_retried_body_keeps_its_finished_calls_and_gets_its_input_afresh(distr
     assert log.count("paid") == 1
 
 
+def test_every_try_of_a_body_gets_previous_as_it_was_saved(distributed, thread):
+    @entrypoint(checkpointer=RedisSaver(), retry_policy=quick(max_attempts=4))
+    def flow(message, previous, runtime):
+        previous.append(message)
+        if runtime.execution_info.node_attempt < 4:
+            raise ConnectionError
+        return previous
+
+    flow.update_state(thread, ["a"])
+    assert flow.invoke("b", thread) == ["a", "b"]
+
+
 @pytest.mark.fleet(lease_seconds=10)
 def test_a_retry_holds_no_slot_and_may_land_on_another_worker(fleet, log):
     @entrypoint()

@@ -203,3 +203,14 @@ def test_a_run_without_a_checkpointer_leaves_only_keys_that_expire(distributed):
     lives = [client.ttl(key) for key in client.scan_iter(f"*{run_id}*", 1000)]
     assert lives
     assert all(0 < seconds <= 3600 for seconds in lives)
+
+
+def test_a_fork_that_pauses_is_answered_with_the_config_that_made_it(distributed, thread):
+    total.invoke("ask", thread)
+    asking = total.get_state(thread).config
+    total.invoke("ask", thread)
+    with pytest.raises(ValueError, match="leave checkpoint_id out"):  # it was meant for the run that has been replaced
+        total.invoke(Command(resume=1), asking)
+    assert total.invoke(None, asking)["__interrupt__"][0].value == "how much?"
+    assert total.invoke(Command(resume=5), asking) == "was None"
+    assert total.invoke(0, thread) == "was 5"

@@ -1,7 +1,7 @@
 """What a node shares with every call below it. It is written once, and a worker reads it only if a task needs it."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from funcgraph_dist.calls import inherit, secrets
@@ -14,7 +14,7 @@ from funcgraph_dist.storage.store import RedisStore
 from funcgraph_dist.storage.value import Value
 from funcgraph_dist.types import CachePolicy, Config, RetryPolicy
 
-_PLAIN = ("holder", "ns", "node", "step", "checkpoint_id", "checkpointed", "cache_space")
+_PLAIN = ("holder", "ns", "node", "step", "checkpoint_id", "checkpointed", "cache_space", "tokens")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,6 +32,7 @@ class Frame:
     previous: Value | None
     store: Any
     log: Log | None
+    tokens: bool = True  # whether anyone may be reading the tokens of chat models
     retry_policy: tuple[RetryPolicy, ...]
     cache_policy: CachePolicy | None
     published: bool = False
@@ -62,22 +63,27 @@ class Frames:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.get = functools.lru_cache(256)(self._read)
+        self._recent = functools.lru_cache(256)(self._read)
 
-    def _read(self, run_id: str, thread: str, leg: str, frame_id: str) -> Frame:
+    def get(self, run_id: str, thread: str, leg: str, frame_id: str) -> Frame:
+        """Each attempt gets values of its own: what it changes must not reach those that land on the same worker."""
+        frame, sealed = self._recent(run_id, thread, leg, frame_id)
+        config, context = secrets.unseal(sealed)
+        return replace(frame, config=config, context=context, previous=frame.previous and frame.previous.afresh())
+
+    def _read(self, run_id: str, thread: str, leg: str, frame_id: str) -> tuple[Frame, bytes]:
         journal = Journal(self._link, run_id, thread)
         (shared,), (sealed,) = journal.get([f"{frame_id}:frame"]), journal.get([frame_id], "secrets")
         if not shared or not sealed:
             raise RunCancelledError(f"Run {run_id} has ended, so its config and context are gone.")
         fields = unpack(shared)
         fields["ns"] = tuple(fields["ns"])
-        config, context = secrets.unseal(sealed)
         retry_policy, cache_policy = inherit.rebuild(fields["policies"], journal, fields["holder"], frame_id)
-        return Frame(
+        frame = Frame(
             **{name: fields[name] for name in _PLAIN},
             id=frame_id,
-            config=config,
-            context=context,
+            config={},
+            context=None,
             previous=fields["previous"] and _Previous.stored(journal, fields["previous"], "`previous`"),
             store=_store(fields["store"]),
             log=Log() if fields["log"] else None,
@@ -85,6 +91,7 @@ class Frames:
             cache_policy=cache_policy,
             published=True,
         )
+        return frame, sealed
 
 
 class _Previous(Value):

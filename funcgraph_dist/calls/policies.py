@@ -78,8 +78,16 @@ def cache_entry(policy: CachePolicy, owner: str, args: Sequence[Any], kwargs: di
             key = codec.fingerprint([list(args), kwargs])
         except SerializationError as error:
             raise SerializationError(f"Cannot make a cache key for '{name}'; give it a key_func. {error}") from None
-    elif isinstance(chosen := policy.key_func(*args, **kwargs), str | bytes):
-        key = codec.dumps(chosen.encode(errors="surrogatepass") if isinstance(chosen, str) else chosen)
     else:
-        raise TypeError(f"The key_func for '{name}' returned a {type(chosen).__name__}. Return a str or bytes.")
+        try:
+            chosen = policy.key_func(*args, **kwargs)
+        except Exception as error:
+            error.add_note(
+                f"Raised by key_func, given the arguments of '{name}'. A task inherits its entrypoint's key_func "
+                "unless it has a cache_policy of its own."
+            )
+            raise
+        if not isinstance(chosen, str | bytes):
+            raise TypeError(f"The key_func for '{name}' returned a {type(chosen).__name__}. Return a str or bytes.")
+        key = codec.dumps(chosen.encode(errors="surrogatepass") if isinstance(chosen, str) else chosen)
     return entry_name(owner, key), 0 if policy.ttl is None else max(1, round(to_seconds(policy.ttl, "ttl") * 1000))

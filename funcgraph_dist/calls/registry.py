@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from funcgraph_dist.calls.function import Function
@@ -26,6 +27,16 @@ class _Entry(NamedTuple):
 _entries: dict[tuple[str, str], _Entry] = {}
 ambiguous: set[str] = set()  # entrypoints that were declared twice, differently
 on_register: list[Callable[[str, Runnable], None]] = []
+importing: ContextVar[str] = ContextVar("funcgraph_importing", default="")  # the module that a worker is loading
+
+
+def refuse_while_importing(flow: str) -> None:
+    """A script without its guard would run again at each start of a worker, and wait for that very worker."""
+    if module := importing.get():
+        raise RuntimeError(
+            f"'{flow}' was run while a worker was importing {module!r}. "
+            'Put the code that runs it under `if __name__ == "__main__":`.'
+        )
 
 
 def register(kind: str, runnable: Runnable, options: Any) -> None:

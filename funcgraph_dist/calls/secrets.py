@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any, NoReturn, Self
 
 from funcgraph_dist import codec
+from funcgraph_dist.codec.names import loaded
 from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.storage.records import pack, unpack
 from funcgraph_dist.types import CONF, Config
@@ -51,9 +52,11 @@ def _fields(value: Any) -> dict[Any, Any] | None:
 
 
 def _flatten(value: Any, where: str, *, split: int = 0, depth: int = 0) -> list[Any]:
-    """["whole", bytes], ["missing", why], or ["parts", bytes of a hollow copy, [[bytes of a key, flattened], ...]]."""
+    """["whole" or "secret", bytes], ["missing", why], or ["parts", a hollow copy, [[a key, flattened], ...]]."""
     if isinstance(value, Unavailable):
         return ["missing", value._reason]
+    if type(value) is loaded("pydantic.types", "SecretStr"):  # only here: arguments and results are kept and shown
+        return ["secret", codec.dumps(value.get_secret_value())]
     fields = _fields(value) if depth < 3 else None
     if split <= 0 or fields is None:
         try:
@@ -87,6 +90,10 @@ def _rebuild(flat: list[Any]) -> Any:
         return Unavailable(f"Part of the config or context cannot be read on this worker: {error}")
     if flat[0] == "whole":
         return value
+    if flat[0] == "secret":
+        from pydantic import SecretStr
+
+        return SecretStr(value)
     fields = {codec.loads(key): _rebuild(part) for key, part in flat[2]}
     if not isinstance(value, dict):
         return _fill(value, fields)
@@ -96,7 +103,7 @@ def _rebuild(flat: list[Any]) -> Any:
 def _payloads(flat: list[Any]) -> list[bytes]:
     if flat[0] == "parts":
         return [payload for _, part in flat[2] for payload in _payloads(part)]
-    return [flat[1]] if flat[0] == "whole" else []
+    return [] if flat[0] == "missing" else [flat[1]]
 
 
 def seal(config: Config, context: Any) -> bytes:

@@ -1,11 +1,14 @@
 """Several runs of one graph, side by side."""
 
 import asyncio
+import contextlib
 import contextvars
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, as_completed, wait
 from typing import Any
 
+from funcgraph_dist import waiting
 from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.types import AnyConfig
 
@@ -38,20 +41,32 @@ class Batches:
     ) -> Iterator[tuple[int, Any]]:
         """Each input's index and output, as its run ends."""
         configs, width = self._spread(inputs, config)
-        pool = ThreadPoolExecutor(width or _THREADS, "funcgraph-batch")
+        indexes: dict[Future[Any], int] = {Future(): index for index in range(len(inputs))}
+        due = deque(indexes.items())
 
         def one(index: int) -> Any:
             return self.invoke(inputs[index], configs[index], **options)
 
+        def serve() -> None:
+            with contextlib.suppress(IndexError):  # none is left
+                while True:
+                    future, index = due.popleft()
+                    try:
+                        future.set_result(contextvars.copy_context().run(one, index))
+                    except BaseException as error:
+                        future.set_exception(error)
+
         try:
-            indexes = {pool.submit(contextvars.copy_context().run, one, index): index for index in range(len(inputs))}
+            # Not an executor: after Ctrl-C, the process would wait for its threads, and so for their runs.
+            for _ in range(min(width or _THREADS, len(inputs))):
+                waiting.in_thread(serve, "funcgraph-batch")
             for future in as_completed(indexes):
                 yield indexes[future], _output(future, return_exceptions)
         except Exception:
-            pool.shutdown()
+            wait(indexes)
             raise
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            due.clear()
 
     async def abatch_as_completed(
         self, inputs: Sequence[Any], config: Configs = None, *, return_exceptions: bool = False, **options: Any

@@ -98,7 +98,8 @@ def _pause(steps: Supersteps, questions: list[Question], answered: Collection[st
     output = None if isinstance(channels, str) else select(steps.current.values, channels)
     refusal = next((each.refusal for each in questions if each.refusal and each.id in answered), b"")
     asked = [[Value.stored(journal, each.value), each.id, Value.stored(journal, each.schema)] for each in questions]
-    steps.emit("interrupt", [asked, output])
+    shown = select(steps.current.values, steps.graph.stream_channels)
+    steps.emit("interrupt", [asked, shown if isinstance(shown, dict) else None])
     outcome = _outcome(steps, output)._replace(questions=questions, error=refusal)
     close(steps.holder, "paused", outcome)
     return result_of(journal, outcome)

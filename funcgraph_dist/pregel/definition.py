@@ -78,6 +78,8 @@ class Graph:
             raise ValueError(
                 f"The graph {self.name!r} uses the channel {unknown[0]!r}, which it lacks. Add it to channels=."
             )
+        if not any(name in node.triggers for node in self.nodes.values() for name in names(self.input_channels)):
+            raise ValueError(f"Input would start no node of {self.name!r}. Add an input channel to a node's triggers=.")
 
     def get_name(self) -> str:
         return self.name

@@ -52,6 +52,7 @@ class NodeRun:
             previous=checkpoint.values.get(PREVIOUS),
             store=steps.store,
             log=steps.log,
+            tokens=steps.tokens,
             retry_policy=node.retry_policy or graph.retry_policy,
             cache_policy=node.cache_policy or graph.cache_policy,
         )
@@ -141,7 +142,7 @@ class NodeRun:
                     scope.give_up_queued()
                     raise
             self._pause(delay)
-            frame.previous = frame.previous and Value(frame.previous.copy(), "`previous`")
+            frame.previous = frame.previous and frame.previous.afresh()
             self._journal.link.request()  # the next try reads what this one wrote
 
     def _pause(self, seconds: float) -> None:

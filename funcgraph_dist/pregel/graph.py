@@ -81,6 +81,7 @@ class Pregel(Graph, Batches):
     ) -> invocation.Invocation:
         if durability is not None and durability not in get_args(Durability):
             raise ValueError(f"durability must be 'sync', 'async' or 'exit', not {durability!r}.")
+        registry.refuse_while_importing(self.name)
         opening.check_input(input)
         merged = merge(self.config, config)
         if caller := find_scope():
@@ -111,6 +112,7 @@ class Pregel(Graph, Batches):
         self, input: Any, config: AnyConfig | None = None, *, context: Any = None, idempotency_key: str | None = None
     ) -> Run:
         """Have a worker run this, and return at once. An `idempotency_key` repeated on a thread gives the first run."""
+        registry.refuse_while_importing(self.name)
         if not isinstance(self.checkpointer, RedisSaver) or self.checkpointer.leased:
             raise ValueError(
                 f"'{self.name}' cannot outlive its caller without a lasting checkpointer. Use RedisSaver()."

@@ -11,6 +11,7 @@ from funcgraph_dist.pregel import closing, opening, streams
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.pregel.closing import Result
 from funcgraph_dist.pregel.nodes import select, unwrap
+from funcgraph_dist.pregel.supersteps import Supersteps
 from funcgraph_dist.storage import events
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.events import Event, News, too_old
@@ -25,10 +26,12 @@ class Invocation:
     """Made open. `run` takes it to its end."""
 
     journal: Journal
+    _steps: Supersteps
     log: Log | None = None
     events = 0  # logged before it
     ns: tuple[str, ...] = ()
     finished = False  # whether there is nothing to run
+    shown: Any = None  # if so, the only chunk of a `values` stream
     result: Result  # once its stream has ended
 
     def run(self) -> Result:
@@ -42,10 +45,11 @@ class Invocation:
         if self.finished:
             self.result = self.run()
             if "values" in modes:
-                yield Chunk("", "values", self.result.value, ())
+                yield Chunk("", "values", self.shown, ())
             return
         journal, stash = self.journal, self.log.stash if self.log else None
         chunks = streams.Chunks(journal, modes, subgraphs=subgraphs, ns=self.ns, stash=stash)
+        self._steps.tokens |= "messages" in modes
         future = waiting.spawn(self.run, "funcgraph-stream")
         future.add_done_callback(lambda _: journal.link.part(News).wake(journal.run_id))
 
@@ -91,6 +95,7 @@ class Coordinated(Invocation):
         self._output = graph.output_channels
         if plan.finished:
             self.finished = True
+            self.shown = streaming and unwrap(select(plan.finished.values, graph.stream_channels))
             return
         self._leg = leg = opening.Leg(thread.link if thread else links.current(), thread, plan)
         self.journal = leg.journal
@@ -105,6 +110,7 @@ class Coordinated(Invocation):
             raise
         self.events, self._steps.count, self._steps.current = leg.events, leg.count, leg.base
         self._steps.on_exit_only = durability == "exit"
+        self._steps.tokens = False
 
     def run(self) -> Result:
         plan = self._plan

@@ -52,7 +52,7 @@ class Nested(Invocation):
             self.events = int([*self.journal.request("keep_events"), b"0"][1])
         self._steps = steps = graph.supersteps(caller.holder, config, context, self.log)
         steps.checkpointed = self._checkpointed
-        steps.ns, steps.retrying = self.ns, caller.retrying
+        steps.ns, steps.retrying, steps.tokens = self.ns, caller.retrying, frame.tokens
         steps.context = frame.context if context is None else steps.context
         steps.store = frame.store if graph.store is None else graph.store
         steps.cache_space = steps.cache_space or frame.cache_space

@@ -58,7 +58,7 @@ class PregelNode:
             policies.expect(writer, ChannelWrite, "A writer of a node")
         self.tags, self.metadata = tags, metadata
         self.bound = bound
-        self.function = Function(getattr(bound, "invoke", bound) or (lambda value: value), timeout=timeout)
+        self.function = Function(_callable_of(bound), timeout=timeout)
         self.retry_policy = policies.retry_policies(retry_policy)
         self.cache_policy = cache_policy
         self.timeout = self.function.timeout
@@ -72,6 +72,12 @@ class PregelNode:
                     raise InvalidUpdateError(f"The node {name!r} writes the channel {channel!r} twice. Drop one write.")
                 writes[channel] = values.setdefault(id(item), Value(item, f"the result of '{name}'"))
         return writes
+
+
+def _callable_of(bound: Any) -> Any:
+    if hasattr(bound, "afunc") and not hasattr(bound, "func"):  # a RunnableLambda of an async function
+        return bound.ainvoke
+    return getattr(bound, "invoke", bound) or (lambda value: value)
 
 
 def names(channels: str | Sequence[str]) -> Sequence[str]:

@@ -64,12 +64,21 @@ def plan_resume(thread: Thread | None, flow: str, command: Command | None, confi
     if run is None:
         raise EmptyInputError(f"The thread {thread.id!r} has never run, so there is nothing to resume. Pass input.")
     options: dict[str, Any] = {"expect": run["leg"]}
-    if run["status"] != "done" and (not wanted or (start and head and start.id == head.id and head.run == run["id"])):
+    # None at an old checkpoint forks it. If that pauses, the same config serves for the answer.
+    forked = head.parent if head and command and head.source == "fork" else ""
+    if run["status"] != "done" and (
+        not wanted or (head and head.run == run["id"] and str(wanted) in (head.id, forked))
+    ):
         _check_flow(thread, run, flow, config)
         pending = run.get("pending", "").split()
         answers = _answers(thread, run, command, pending) if command else {}
         options["pending"] = " ".join(id for id in pending if id not in answers) or None
         return Plan(run["id"], answers=answers, options=options)
+    if command and run.get("pending"):
+        raise ValueError(
+            f"The thread {thread.id!r} is not waiting for an answer at the checkpoint {wanted}, but at a later one. "
+            "Nothing was changed. To answer that question, leave checkpoint_id out of the config."
+        )
     if command:
         _answers(thread, run, command, [])
     assert start is not None
@@ -100,7 +109,7 @@ def _answers(thread: Thread, run: dict[str, Any], command: Command, pending: lis
         )
     if not pending:
         raise ValueError(
-            f"The thread {thread.id!r} is not waiting for an answer there: its run is {run['status']}. "
+            f"The thread {thread.id!r} is not waiting for an answer: its run is {run['status']}. "
             "Nothing was changed. Invoke it with None to carry on, or with new input."
         )
     if not by_id and len(pending) > 1:

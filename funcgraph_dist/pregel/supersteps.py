@@ -57,6 +57,7 @@ class Supersteps:
     retrying: bool = False
     name: str = ""  # of a nested graph's record
     ns: tuple[str, ...] = ()
+    tokens: bool = True  # see `Frame`; the readers of a started run may come at any time
     on_exit_only: bool = False
     count: int = 0  # checkpoints in the thread's history
     current: Checkpoint
@@ -120,8 +121,8 @@ class Supersteps:
         self.current = new
         if self.log:
             shown = select(new.values, self.graph.stream_channels)
-            if new.source != "input" and any(name in written for name in names(self.graph.output_channels)):
-                self.emit("values", select(new.values, self.graph.output_channels))
+            if new.source != "input" and any(name in written for name in names(self.graph.stream_channels)):
+                self.emit("values", shown)
             if self.checkpointed:
                 self.emit("checkpoints", self._describe(new, shown), new.step)
 

@@ -37,6 +37,12 @@ class Value:
             return self._object
         return self._journal.load(self._payload, self.what)
 
+    def afresh(self) -> Self:
+        """The same value for a reader who must not see what others have done to the object."""
+        if self._journal is None or self._payload is None:
+            return self
+        return self.stored(self._journal, self._payload, self.what)
+
     def encode(self) -> Self:
         """Fail now, before anything has been written, if the value cannot be stored."""
         if self._payload is None:

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from funcgraph_dist import get_config, get_runtime, get_store, get_stream_writer, task
+from funcgraph_dist import RetryPolicy, get_config, get_runtime, get_store, get_stream_writer, task
 
 
 @dataclass
@@ -49,3 +49,18 @@ def configured(key, config):
 @task
 def execution_info(runtime):
     return runtime.execution_info
+
+
+@task(retry_policy=RetryPolicy(initial_interval=0, jitter=False))
+def scribble(previous, config, runtime):
+    given = [previous, config["tags"], runtime.context]
+    for each in given:
+        each.append("task")
+    if runtime.execution_info.node_attempt == 1:
+        raise ConnectionError
+    return given
+
+
+@task
+def token(runtime):
+    return repr(runtime.context.token), runtime.context.token.get_secret_value()
