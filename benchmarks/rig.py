@@ -50,12 +50,12 @@ def seconds(work, expected, rounds=5, prepare=tuple, collect=True):
 
 
 @contextlib.contextmanager
-def our_fleet(*redis_args, workers=1):
+def our_fleet(*redis_args, workers=1, include=()):
     """Default workers, with the default lease."""
     with Fleet(*redis_args, lease_seconds=10) as fleet:
         configure(**fleet.settings)
         os.environ.update(fleet.env)
-        fleet.start_workers(workers, include=["benchmarks.flows"])
+        fleet.start_workers(workers, include=["benchmarks.flows", *include])
         try:
             yield fleet
         finally:

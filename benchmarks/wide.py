@@ -14,6 +14,7 @@ from langgraph.graph import START, StateGraph
 from benchmarks import flows
 from benchmarks.rig import Figure, our_fleet, seconds
 from funcgraph_dist import Command, RedisStore, configure, list_runs
+from funcgraph_dist.dashboard.pages import create_app
 from funcgraph_dist.langgraph import RedisCheckpointSaver
 from tests.harness import new_thread, unique
 
@@ -103,6 +104,13 @@ def show(size):
     return seconds(lambda: subprocess.run(command, capture_output=True).returncode, 0, 3)
 
 
+def dashboard(size):
+    """The server's share. The page has 200 rows at any size, so the browser's is fixed."""
+    client = create_app(None).test_client()
+    page = f"/runs/{flows.fan_out.attach(finished_run(size)).id}"
+    return seconds(lambda: f"200 of {size:,}" in client.get(page).text, True, 3)
+
+
 DISTRIBUTED = {
     "sync calls in sequence": (100, calls(flows.in_sequence, "echo")),
     "async calls in sequence": (100, calls(flows.async_sequence, "aecho", ainvoke)),
@@ -120,6 +128,7 @@ DISTRIBUTED = {
     "items in a filtered store search": (500, store_search),
     "StateGraph steps that call a task, RedisCheckpointSaver": (50, graph_steps),
     "calls in funcgraph show": (2000, show),
+    "calls in the dashboard's page of a run": (2000, dashboard),
 }
 EMBEDDED = {
     "embedded calls in sequence": (30, calls(flows.in_sequence, "echo")),
@@ -134,7 +143,7 @@ def measure(cases):
 
 
 def wide(_):
-    with our_fleet():
+    with our_fleet(include=["langchain_core.messages.human", "langchain_core.messages.ai"]):
         yield from measure(DISTRIBUTED)
     configure(redis_url="memory://")
     yield from measure(EMBEDDED)
