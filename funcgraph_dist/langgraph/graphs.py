@@ -8,6 +8,7 @@ from typing import Any
 import wrapt
 from langchain_core.runnables import Runnable
 from langchain_core.tracers.context import register_configure_hook
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphInterrupt
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
@@ -27,6 +28,8 @@ def _prepare(graph: Pregel[Any], input: Any, config: Any = None, **options: Any)
         input = Command(resume=input.resume)
     caller = None if nodes.current_node() else context.CURRENT.get()
     if caller and inner.is_inner(graph, config, caller):
+        if options.get("stream_mode") is None:  # LangGraph would take it for a node, and give "values"
+            options["stream_mode"] = graph.stream_mode
         return input, config, options, caller
     if isinstance(input, Command) and input.resume is not None:
         # LangGraph saves a bare answer and offers it again to later invocations. Our questions take only this one's.
@@ -40,7 +43,7 @@ def _stream(stream: Callable[..., Any], graph: Pregel[Any], args: Any, kwargs: A
     def inside() -> Iterator[Any]:
         run = inner.InnerGraph(graph, input, config, caller)
         with run.running():
-            yield from stream(run.input, run.config, **options | run.options)
+            yield from stream(run.input, run.config, **options)
 
     return inside() if caller else stream(input, config, **options)
 
@@ -51,11 +54,25 @@ def _astream(astream: Callable[..., Any], graph: Pregel[Any], args: Any, kwargs:
     async def inside() -> AsyncIterator[Any]:
         run = await waiting.bridged(inner.InnerGraph, graph, input, config, caller)
         with run.running():
-            async with contextlib.aclosing(astream(run.input, run.config, **options | run.options)) as chunks:
+            async with contextlib.aclosing(astream(run.input, run.config, **options)) as chunks:
                 async for chunk in chunks:
                     yield chunk
 
     return inside() if caller else astream(input, config, **options)
+
+
+def _save_first(defaults: Callable[..., Any], graph: Pregel[Any], args: Any, kwargs: Any) -> Any:
+    """A node's calls are filed under its checkpoint. If a crash lost that, they would all be made again.
+
+    LangGraph saves it while the node runs, unless durability is "sync". Passing that as an option would hand it down
+    to subgraphs without a checkpointer, which fail on it.
+    """
+    *others, saver, store, cache, durability = defaults(*args, **kwargs)
+    conf = args[0].get("configurable", {})
+    chosen = kwargs.get("durability") or conf.get(private.DURABILITY)
+    if saver and type(saver) is not InMemorySaver and (private.INNER in conf or not chosen):
+        durability = "sync"
+    return *others, saver, store, cache, durability
 
 
 def _explain(error: BaseException) -> BaseException:
@@ -73,6 +90,7 @@ def _explain(error: BaseException) -> BaseException:
 
 wrapt.wrap_function_wrapper(Pregel, "stream", _stream)  # `invoke` goes through these too
 wrapt.wrap_function_wrapper(Pregel, "astream", _astream)
+wrapt.wrap_function_wrapper(Pregel, "_defaults", _save_first)
 register_configure_hook(ContextVar("funcgraph_watcher", default=nodes.Watcher()), inheritable=True)  # noqa: B039
 context.node_scope = nodes.node_scope
 hooks.explain.append(_explain)

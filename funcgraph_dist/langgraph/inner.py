@@ -14,6 +14,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import StreamProtocol
 from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
 from langgraph.types import Command
 
 from funcgraph_dist import codec
@@ -24,6 +25,7 @@ from funcgraph_dist.langgraph import private
 from funcgraph_dist.langgraph.saver import RedisCheckpointSaver
 from funcgraph_dist.storage.journal import Journal, encode
 from funcgraph_dist.storage.records import Question, question_id
+from funcgraph_dist.types import CONF, CONFIG_KEY_CALL
 
 _PAGE = 100
 
@@ -112,13 +114,12 @@ class InnerGraph:
         answers = zip(asked, journal.get([f"{id}:answer" for id in asked.values()]), strict=True)
         resume = {id: journal.load(answer, "the answer to an interrupt") for id, answer in answers if answer}
         self._given = {id: asked[id] for id in resume}
-        own = {
-            key: value for key, value in config.get("configurable", {}).items() if not key.startswith(private.PLACED)
-        }
+        store = caller.frame.store if graph.store is None else graph.store
+        store = store if isinstance(store, BaseStore) else None  # LangGraph would trip over a stand-in for one
         self.config: RunnableConfig = {
             **config,
             "configurable": {
-                **own,
+                **private.unplaced({**caller.frame.config[CONF], **_own_entries(graph, config)}),
                 "thread_id": caller.frame.thread_id or journal.run_id,
                 "checkpoint_ns": "",
                 private.INNER: self,
@@ -128,11 +129,9 @@ class InnerGraph:
                 private.RESUME_MAP: resume,
                 private.SCRATCHPAD: None,
                 private.STREAM: StreamProtocol(lambda chunk: None, set()),
-                private.RUNTIME: Runtime(context=caller.frame.context, store=graph.store, stream_writer=caller.write),
+                private.RUNTIME: Runtime(context=caller.frame.context, store=store, stream_writer=caller.write),
             },
         }
-        # A node's calls are filed under its checkpoint, which therefore has to be in the journal before they are.
-        self.options = {"durability": "sync"} if checkpointed and graph.checkpointer is not False else {}
 
     def _question_id(self, interrupt_id: str) -> str:
         """It changes once the node has taken the answer, in the same write, so no answer is given twice."""
@@ -171,10 +170,15 @@ class InnerGraph:
         )
 
 
+def _own_entries(graph: Pregel[Any], config: RunnableConfig) -> dict[str, Any]:
+    return {**(graph.config or {}).get("configurable", {}), **config.get("configurable", {})}
+
+
 def is_inner(graph: Pregel[Any], config: RunnableConfig, caller: Scope) -> bool:
-    """With its own checkpointer and a thread that the caller is not writing, a graph runs as it does anywhere."""
-    thread_id = {**(graph.config or {}).get("configurable", {}), **config.get("configurable", {})}.get("thread_id")
+    """With its own checkpointer and a thread_id, a graph runs as anywhere, unless that is the caller's whole config."""
+    own = _own_entries(graph, config)
+    thread_id = own.get("thread_id")
     if graph.checkpointer is True:  # LangGraph refuses it: there is no parent graph to remember it between turns
         return False
-    shared = caller.frame.checkpointed and str(thread_id) == caller.frame.thread_id
-    return not graph.checkpointer or thread_id is None or shared
+    handed_on = CONFIG_KEY_CALL in own and caller.frame.checkpointed and str(thread_id) == caller.frame.thread_id
+    return not graph.checkpointer or thread_id is None or handed_on

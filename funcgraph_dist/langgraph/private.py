@@ -1,6 +1,9 @@
 """Entries of a run's `configurable` that LangGraph does not publish. tests/bridge/test_private_names.py pins each."""
 
+from typing import Any
+
 CHECKPOINTER = "__pregel_checkpointer"  # the saver in use, which a graph lends to its subgraphs
+DURABILITY = "__pregel_durability"  # set only if the program chose one
 RESUME_MAP = "__pregel_resume_map"  # answers, by interrupt id
 RESUMING = "__pregel_resuming"  # makes a subgraph carry on from its checkpoint, and ignore its input
 RUNTIME = "__pregel_runtime"
@@ -12,5 +15,8 @@ TASK_ID = "__pregel_task_id"  # with it, a graph counts as a subgraph, and raise
 ANSWER = "__pregel_funcgraph_answer"  # the `resume` of the Command that this invocation was given
 INNER = "__pregel_funcgraph_inner"  # the `InnerGraph` that this invocation is, or is below
 
-# Prefixes of the entries that say where a node is in its graph. Whatever inherited them would be taken for that node.
-PLACED = ("__pregel_", "checkpoint_", "langgraph_")
+
+def unplaced(entries: dict[str, Any]) -> dict[str, Any]:
+    """Without those that say where a node is in its graph. Whatever inherited them would be taken for that node."""
+    placed = ("__pregel_", "checkpoint_", "langgraph_")
+    return {key: value for key, value in entries.items() if not str(key).startswith(placed)}

@@ -1,16 +1,18 @@
 """A node of LangGraph's as a caller of tasks. It gets a scope like a body's, so replay works as it does there."""
 
 import asyncio
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManager
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import get_runtime
-from langgraph.types import Interrupt
+from langgraph.types import Command, Interrupt
 
 from funcgraph_dist.calls import secrets
 from funcgraph_dist.calls.frame import Frame
@@ -29,7 +31,7 @@ from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.journal import Journal, encode
 from funcgraph_dist.storage.records import Outcome, Question, scope_of
 from funcgraph_dist.storage.spaces import SHARED
-from funcgraph_dist.types import CONF
+from funcgraph_dist.types import CONF, Config
 
 
 class NodePaused(Paused, GraphInterrupt):
@@ -75,6 +77,7 @@ class NodeScope(Scope):
         function._code = code
         super().__init__(holder, id, info.task_id, function, lambda: frame, [])
         self._state = state
+        self._called: set[str] = set()
         self.name, self.replays = config["metadata"]["langgraph_node"], replay
         self.attempt, self.first_time = info.node_attempt, info.node_first_attempt_time
         self.retrying = info.node_attempt > 1
@@ -85,6 +88,10 @@ class NodeScope(Scope):
         self._ledger = _Ledger(self, *(self.journal.scope(id) if replay else ([], 0)))
         self._ledger.register()
 
+    def call(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._called.add(task.function.name)
+        return super().call(task, args, kwargs)
+
     def given(self) -> list[bytes]:
         return [*super().given(), *secrets.payloads(secrets.seal({CONF: {}}, self._state))]
 
@@ -93,10 +100,10 @@ class NodeScope(Scope):
         # An interrupt or a Command of LangGraph's own is no failure, and the node's calls go on.
         bubbling = isinstance(raised, GraphBubbleUp) and not isinstance(raised, Paused)
         try:
-            if isinstance(returned, SyncAsyncFuture):  # LangGraph would read it as an update that changes nothing
+            if name := self._future_in(returned):
                 raise TypeError(
-                    f"The node '{self.name}' returned a future. Return its `.result()`, or await it. "
-                    "To make a task a node, add a function that calls it."
+                    f"The node '{self.name}', or a tool in it, returned a future of '{name}'. Return its `.result()`, "
+                    "or await it. To make a task a node or a tool, write a function that calls it."
                 )
             try:
                 self._conclude(None, None if bubbling else raised)
@@ -113,6 +120,20 @@ class NodeScope(Scope):
         finally:
             self.close()
 
+    def _future_in(self, value: Any, depth: int = 6) -> str | None:
+        """LangGraph would drop a future or keep it as state, and a model would get its repr as a tool's result."""
+        if isinstance(value, SyncAsyncFuture):
+            return value.call.name
+        if isinstance(value, ToolMessage):
+            text = str(value.content)
+            if name := next((each for each in self._called if f"<SyncAsyncFuture of {each!r}" in text), None):
+                return name
+            value = [value.artifact]
+        elif isinstance(value, Command):
+            value = [value.update]
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        return next(filter(None, (self._future_in(each, depth - 1) for each in items)), None) if depth else None
+
     def _pause(self, questions: list[Question], raised: BaseException | None) -> None:
         pause = NodePaused(self.journal, questions)
         self._record("paused", questions)
@@ -127,17 +148,35 @@ class NodeScope(Scope):
         self.give_up_queued()
 
 
+def _shared(config: RunnableConfig) -> Config:
+    """The part of a node's config that its calls get."""
+    shared = merge({key: value for key, value in config.items() if key not in ("callbacks", "run_id")})
+    return shared | {part: private.unplaced(shared[part]) for part in (CONF, "metadata")}
+
+
 class InnerNodeScope(NodeScope):
     """A node of a graph that a task or a body invoked. It is part of that function's run."""
 
     def __init__(self, config: RunnableConfig, state: Any, code: CodeType) -> None:
         self._graph = graph = config["configurable"][private.INNER]
         caller, id = graph.caller, scope_of(f"{graph.name}/{config['configurable'][private.TASK_ID]}")
-        info = get_runtime().execution_info
-        replay = graph.resuming or bool(info and info.node_attempt > 1)
+        runtime, outer, shared = get_runtime(), caller.frame, _shared(config)
+        replay = graph.resuming or bool(runtime.execution_info and runtime.execution_info.node_attempt > 1)
         if replay:
             caller.journal.link.request()  # it reads what its earlier attempt wrote
-        super().__init__(caller.holder, id, caller.frame, config, state, code, replay)
+        shared[CONF].pop("thread_id", None)  # the graph was given one even if the run has none
+        # As under a nested entrypoint, calls get this graph's surroundings, and not the outer one's policies.
+        frame = dataclasses.replace(
+            outer,
+            id=id,
+            config=merge(outer.config, shared),
+            context=runtime.context,
+            store=outer.store if runtime.store is None else runtime.store,
+            retry_policy=(),
+            cache_policy=None,
+            published=False,
+        )
+        super().__init__(caller.holder, id, frame, config, state, code, replay)
         self.retrying |= caller.retrying
 
     def _record(self, status: str, questions: list[Question]) -> None:
@@ -168,11 +207,7 @@ class RootNodeScope(NodeScope):
         leg = _NodeLeg(thread.link if thread else links.current(), thread, plan)
         self._relay = relay = Relay(leg, config, self._writer)
         try:
-            shared = merge({key: value for key, value in config.items() if key not in ("callbacks", "run_id")})
-            for part in (CONF, "metadata"):
-                shared[part] = {
-                    key: value for key, value in shared[part].items() if not str(key).startswith(private.PLACED)
-                }
+            shared = _shared(config)
             shared[CONF]["stream_tokens"] = relay.wants_tokens and conf.get("stream_tokens", True)
             frame = Frame(
                 id=scope_of("node"),

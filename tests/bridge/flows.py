@@ -183,7 +183,7 @@ def run_held_graph(log, thread, input):
         log.add("waiting")
         return {"out": [finished, running.result()]}
 
-    return chain(node, checkpointer=RedisCheckpointSaver()).invoke(input, thread, durability="sync")["out"]
+    return chain(node, checkpointer=RedisCheckpointSaver()).invoke(input, thread)["out"]
 
 
 # Graphs inside tasks

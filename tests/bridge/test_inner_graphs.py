@@ -4,7 +4,7 @@ import pytest
 from langgraph import types as lg
 from langgraph.checkpoint.memory import InMemorySaver
 
-from funcgraph_dist import Command, RedisSaver, entrypoint
+from funcgraph_dist import Command, RedisSaver, RedisStore, entrypoint
 from tests.bridge import flows
 from tests.bridge.flows import Context, chain
 from tests.harness import new_thread, wait_for
@@ -95,3 +95,50 @@ def test_a_graph_with_a_thread_of_its_own_is_left_alone(worker, thread):
         return graph.invoke(lg.Command(resume=answer), own)["out"]
 
     assert flow.invoke("yes", thread) == ["yes"]
+
+
+def test_a_graph_with_its_own_saver_remembers_under_the_callers_thread_id(worker, thread):
+    graph = chain(lambda state: {"out": state.get("out", 0) + 1}, checkpointer=InMemorySaver())
+    flow = entrypoint(RedisSaver())(lambda _: graph.invoke({"given": 0}, thread)["out"])
+    assert [flow.invoke(0, thread) for _ in range(2)] == [1, 2]
+
+
+def test_a_graph_with_its_own_saver_is_part_of_the_run_if_it_is_handed_the_config(worker, thread):
+    graph = chain(lambda state: {"out": lg.interrupt("ok?")}, checkpointer=InMemorySaver())
+    flow = entrypoint(RedisSaver())(lambda _, config: graph.invoke({"given": 0}, config)["out"])
+    assert answer_all(flow, flow.invoke(0, thread), thread) == (["ok?"], 1)
+
+
+def test_its_stream_gives_updates_by_default_as_it_does_elsewhere(worker):
+    graph = chain(lambda state: {"out": 1})
+    assert entrypoint()(lambda _: list(graph.stream({"given": 0}))).invoke(0) == [{"n0": {"out": 1}}]
+
+
+def test_it_may_have_a_subgraph_that_keeps_no_checkpoints(worker, thread):
+    graph = chain(chain(lambda state: {"out": 1}, checkpointer=False))
+    assert entrypoint(RedisSaver())(lambda _: graph.invoke({"given": 0})["out"]).invoke(0, thread) == 1
+
+
+def test_it_inherits_the_config_and_the_store(worker):
+    def node(state, config, runtime):
+        return {"out": [config["configurable"]["tenant"], runtime.store]}
+
+    store = RedisStore()
+    flow = entrypoint(store=store)(lambda _: chain(node).invoke({"given": 0})["out"])
+    assert flow.invoke(0, new_thread(tenant="acme")) == ["acme", store]
+
+
+def test_its_own_context_config_and_store_reach_the_tasks_that_it_calls(worker):
+    def node(state):
+        flows.remember("inner").result()
+        return {"out": flows.surroundings().result()}
+
+    @entrypoint(checkpointer=RedisSaver())
+    def flow(_):
+        graph, config = chain(node, store=RedisStore()), {"configurable": {"tenant": "inner"}}
+        return graph.invoke({"given": 0}, config, context=Context("inner"))["out"]
+
+    thread = new_thread(tenant="outer")
+    out = flow.invoke(0, thread, context=Context("outer"))
+    assert out == (Context("inner"), "inner", thread["configurable"]["thread_id"])
+    assert RedisStore().get(("notes",), "latest").value == {"value": "inner"}

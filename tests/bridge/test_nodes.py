@@ -1,6 +1,7 @@
 """Our tasks and entrypoints in the nodes and tools of LangGraph's graphs."""
 
 import asyncio
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,9 +69,28 @@ def test_a_node_ends_only_after_the_calls_that_it_left(way, log):
     assert way.invoke(chain(way.node(first), lambda state: {"out": log.lines()}), {"given": 0})["out"] == ["left"]
 
 
-def test_a_future_is_not_taken_for_an_update(way):
-    with pytest.raises(TypeError, match="returned a future"):
-        way.invoke(chain(flows.identity), {"given": 0})
+@pytest.mark.parametrize(
+    "node",
+    [
+        flows.identity,
+        lambda state: {"out": [flows.identity(0)]},
+        lambda state: lg.Command(update={"out": flows.identity(0)}),
+    ],
+    ids=["bare", "in an update", "in a Command"],
+)
+def test_a_future_is_not_taken_for_an_update(way, node):
+    with pytest.raises(TypeError, match="returned a future of 'identity'"):
+        way.invoke(chain(node), {"given": 0})
+
+
+def test_a_future_is_not_shown_to_a_model_as_the_result_of_a_tool(way):
+    @tool
+    def look_up(word: str):
+        """Look a word up."""
+        return flows.identity(word)
+
+    with pytest.raises(TypeError, match="a tool in it, returned a future of 'identity'"):
+        way.invoke(create_agent(flows.ToolUser(), [look_up]), {"messages": ["a"]})
 
 
 def test_parallel_tools_of_both_kinds_share_a_node(worker, thread):
@@ -222,6 +242,30 @@ def test_another_process_takes_over_a_running_node(worker, spawn, log, thread, k
     if not killed:
         assert process.wait() == 1
         assert "ThreadBusyError" in process.output()
+
+
+class SlowSaver(InMemorySaver):
+    """Stands for a database. It saves the checkpoint before the first node once that has run, or else after a while."""
+
+    def __init__(self):
+        super().__init__()
+        self.node_ran, self.saved = threading.Event(), False
+
+    def put(self, config, checkpoint, metadata, versions):
+        if metadata["step"] == 0:
+            self.saved = not self.node_ran.wait(0.2)
+        return super().put(config, checkpoint, metadata, versions)
+
+    async def aput(self, *args):
+        return await asyncio.to_thread(self.put, *args)
+
+
+@pytest.mark.parametrize(("options", "waits"), [({}, True), ({"durability": "async"}, False)])
+def test_a_node_waits_for_its_checkpoint_unless_the_program_says_otherwise(way, thread, options, waits):
+    saver, unsaved = SlowSaver(), chain(lambda state: {"out": 1}, checkpointer=False)
+    graph = chain(lambda state: saver.node_ran.set(), unsaved, checkpointer=saver)
+    assert way.invoke(graph, {"given": 0}, thread, **options)["out"] == 1
+    assert saver.saved == waits
 
 
 def test_cancelling_the_graph_leaves_it_resumable(worker, log, thread):

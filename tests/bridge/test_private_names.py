@@ -30,6 +30,15 @@ def test_a_node_finds_its_saver_its_id_and_a_bare_answer(thread):
     assert graph.invoke(lg.Command(resume="yes"), thread)["out"] == ["yes", None]
 
 
+def test_a_graph_settles_its_saver_and_durability_in_one_place(thread):
+    graph = chain(lambda state: {"out": get_config()["configurable"].get(private.DURABILITY)})
+    graph.checkpointer = saver = InMemorySaver()
+    assert [graph.invoke({"given": 0}, thread, durability=each)["out"] for each in (None, "exit")] == [None, "exit"]
+    options = dict.fromkeys(["output_keys", "interrupt_before", "interrupt_after", "durability"])
+    settled = graph._defaults({**thread, "recursion_limit": 1}, stream_mode="values", print_mode=(), **options)
+    assert settled[-4:] == (saver, None, None, "async")
+
+
 def test_a_config_can_make_a_graph_a_subgraph():
     def node(state):
         get_stream_writer()(get_runtime().context)
