@@ -13,6 +13,7 @@ BENCHMARKS = {
         "async_tasks",
         "workers",
         "limits",
+        "fairness",
         "started_runs",
         "durable",
         "footprint",

@@ -47,6 +47,16 @@ def limits(_):
         yield Figure(f"calls under Limit(rate={flows.RATE})", rate, "calls/s", flows.RATE, "what the limit allows")
 
 
+def fairness(_):
+    with our_fleet() as fleet:
+        backlog = flows.fan_out.start(("nap", [0.01] * 60_000), new_thread())
+        wait_for(lambda: sum(map(fleet.redis.client.zcard, fleet.redis.client.keys("*:lane:*"))) > 50_000)
+        values = [0.01] * 5
+        took = seconds(lambda: flows.in_sequence.invoke(("nap", values), new_thread()), values)
+        backlog.cancel()
+    yield Figure("5 calls of 10 ms in sequence, behind 50,000 queued ones", took * 1000, "ms")
+
+
 def started_runs(_):
     def start_and_finish():
         return [run.result() for run in [flows.turn.start(n, new_thread()) for n in range(500)]]
