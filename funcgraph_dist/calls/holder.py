@@ -51,7 +51,7 @@ class Holder:
     is_leaf = False  # whether its pool cannot give up a slot, so that it may not have children
     follows_run = False  # whether it has waited for a run other than its own
     may_sleep = False
-    sleeps = 0
+    sleeps = ""  # the names of those that it is unwinding for, joined by spaces
     extra: dict[str, Any] | None = None  # recorded with a started run; see hooks.describe_call
 
     def __init__(self, journal: Journal) -> None:

@@ -232,13 +232,13 @@ class Ledger:
 
     def consider_sleeping(self) -> None:
         """The caller is about to block. If it is a started run with only long sleeps ahead, unwind it instead."""
-        count, scope = len(self.sleeps), self.scope
+        sleeps, scope = list(self.sleeps), self.scope
         if not self.only_long_sleeps() or (self.path.branches.count > 1 and not scope.loop):
             return
         # Unwinding a nested entrypoint unwinds its callers too, which is safe only if each just waits for it.
         outer = [each for each in list(scope.holder.scopes) if each is not scope]
         if not any(each.loop or each.ledger.path.branches.count > 1 for each in outer):
-            scope.holder.sleeps += count
+            scope.holder.sleeps += "".join(f" {scope.id}.{n}" for n in sleeps)
             scope.abort(Paused(), withdraw=False, noticed=True)
 
     def finish(self) -> None:

@@ -98,8 +98,9 @@ function settle(call, status, outcome, fault)
     -- A result never changes, so its event only points at it.
     log(run, call.cached and 'cached' or fault or status, call.name, status ~= 'done' and outcome)
     if call.cache then leave_flight(call) end
+    call.due = nil -- a sleep keeps its deadline, for a run that is carried on after a cancel
   end
-  call.lane, call.waiter, call.worker, call.retrying, call.stopping, call.due = nil, nil, nil, nil, nil, nil
+  call.lane, call.waiter, call.worker, call.retrying, call.stopping = nil, nil, nil, nil, nil
 end
 
 -- The attempt ended without an outcome. `blame` is 'died', or 'alone' if it died as its worker's only suspect.

@@ -1,7 +1,7 @@
 -- close_run: end a leg and free the thread.
 --
--- ARGV   fence, status, outcome, the ids of its pending questions, how many sleeps it waits for (-1 to close without
---        waiting for open calls, as a failure always does)
+-- ARGV   fence, status, outcome, the ids of its pending questions, the names of the sleeps it waits for (-1 to close
+--        without waiting for open calls, as a failure always does)
 -- Reply  'closed'
 --        'open'   calls that nobody awaits are still open; nothing written. The sender gets news when they settle.
 
@@ -15,7 +15,13 @@ verbs.close_run = fenced(function(run, _, status, outcome, pending, sleeps)
     archive(carrier, 'slept')
     carrier.status, carrier.deaths, changed_calls[carrier] = 'delayed', nil, true
     set_status(run, status)
-    if run.sleeps < tonumber(sleeps) then wake_run(run) end -- one ended while the body was unwinding
+    for name in string.gmatch(sleeps, '%S+') do
+      local sleep = get_call(run.id .. '-' .. name)
+      if not sleep or sleep.status ~= 'delayed' then -- it ended while the body was unwinding
+        wake_run(run)
+        break
+      end
+    end
     return { 'closed' }
   end
   if carrier then settle(carrier, 'done') end

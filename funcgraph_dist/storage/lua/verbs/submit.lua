@@ -10,7 +10,7 @@ local function start(call, lane, cache)
   call.waiter = me.id
   if lane == '' then
     count_open(call, 1)
-    return delay(call, now + cache)
+    return delay(call, call.due or now + cache)
   end
   call.lane, call.cache = lane, cache ~= '' and cache or nil
   log(call.run, 'call', call.name)
