@@ -23,12 +23,21 @@ local function relist(lane)
   end
 end
 
+-- The turn that is being served. The clock alone can be far past it: other priorities move it too, and so do the lanes
+-- that were served while this backlog could not be. Calls that wait for a gate compete only with their own lane.
+local function front_of(lane)
+  local first = #lane.gates > 0 and first_turn(lane)
+  if first then return first % PRIORITY_BAND + 1 end
+  local band = 0 - (lane.priority or 0) * PRIORITY_BAND
+  first = redis_call('ZRANGEBYSCORE', key('lanes', lane.pool), band, band + PRIORITY_BAND - 1, 'WITHSCORES', 'LIMIT', 0, 1)[2]
+  return math.min(get_pool(lane.pool).clock, first and first % PRIORITY_BAND + 1 or math.huge)
+end
+
 -- A call that has waited before (for a retry, or on a dead worker) goes to the front.
 local function enqueue(call, at_front)
   local lane, run = lane_of(call), call.run
   if not lane.front then
-    local first = first_turn(lane)
-    lane.front = first and first % PRIORITY_BAND + 1 or get_pool(lane.pool).clock
+    lane.front = front_of(lane)
     lane.flow = string.sub(redis.sha1hex(lane.text), 1, 8)
   end
   local turn = lane.front
