@@ -49,7 +49,6 @@ class Holder:
     depth = 0
     has_seat = False
     is_leaf = False  # whether its pool cannot give up a slot, so that it may not have children
-    follows_run = False  # whether it has waited for a run other than its own
     may_sleep = False
     sleeps = ""  # the names of those that it is unwinding for, joined by spaces
     extra: dict[str, Any] | None = None  # recorded with a started run; see hooks.describe_call

@@ -21,9 +21,11 @@ from funcgraph_dist.storage.link import Link
 from funcgraph_dist.storage.records import Spec
 
 LOCAL_KINDS = {False: "local", True: "local-async"}
-# Past this many waiting attempts, a process takes only calls that are deeper than all of them.
+# Past this many waiting attempts, a process takes no more of any group that makes up an eighth of them.
 _MOST_WAITING = {"sync": 256, "local": 256, "async": 10_000, "local-async": 10_000}
 _NO_DEPTH = 10**9
+
+Group = tuple[int, int, str]  # depth, rank and task
 
 
 @functools.lru_cache(1024)
@@ -44,7 +46,6 @@ class Job(Holder):
     verdict = ""  # how it finished
     _frame: Frame | None = None
     _waiters = 0
-    _counted = True
     _seated: Future[None] | None = None
 
     def __init__(self, jobs: "Jobs", message: tuple[bytes, ...], worker_id: str) -> None:
@@ -131,9 +132,10 @@ class Job(Holder):
                 self._seated.set_result(None)
 
     def _count_waiting(self, change: int, verb: str) -> None:
-        if change > 0:  # another run's calls are no deeper than this one, so a floor would shut them out for ever
-            self._counted = not self.follows_run
-        self._jobs.waiting[self.lane["kind"]][self.depth] += change * self._counted
+        counts, group = self._jobs.waiting[self.lane["kind"]], (self.depth, self.lane.get("rank", 0), self.lane["task"])
+        counts[group] += change
+        if not counts[group]:
+            del counts[group]
         self.journal.write(verb, self._jobs.floors())
 
 
@@ -142,7 +144,7 @@ class Jobs:
         self.link = link
         self.lock = threading.RLock()
         self.live: dict[str, Job] = {}
-        self.waiting: dict[str, Counter[int]] = defaultdict(Counter)  # by kind of slot, then by depth
+        self.waiting: dict[str, Counter[Group]] = defaultdict(Counter)  # by kind of slot
         self.deliver: Callable[[Job], None] | None = None  # set by a worker
         self.draining = False
         self.last_report = self._last_written = ""  # fences
@@ -152,17 +154,24 @@ class Jobs:
         link.on_forgotten.append(self._on_forgotten)
 
     def floors(self) -> str:
-        """The least depth of call to take, for each kind of slot.
+        """What not to take: the groups that are `full`, and for each kind of slot the calls above a depth.
 
-        The deepest waiting attempt's children are always taken, so the work goes on, on a bounded number of threads.
+        An attempt waits only for calls that are deeper, or whose run has a higher rank (see `need` in follow.lua).
+        So some group is always open to them, and the work goes on, on a bounded number of threads.
         A worker that is shutting down takes nothing but what its waiting attempts may need.
         """
         with self.lock:
-            depths = {kind: +counts for kind, counts in self.waiting.items()}
-        floors = {kind: max(counts) + 1 for kind, counts in depths.items() if counts.total() >= _MOST_WAITING[kind]}
-        if self.draining:
-            least = min((min(counts) + 1 for counts in depths.values() if counts), default=_NO_DEPTH)
-            floors |= {kind: max(least, floors.get(kind, 0)) for kind in ("sync", "async")}
+            full = {
+                f"{depth} {rank} {task}": True
+                for kind, counts in self.waiting.items()
+                if counts.total() >= _MOST_WAITING[kind]
+                for (depth, rank, task), count in counts.items()
+                if count >= _MOST_WAITING[kind] // 8
+            }
+            floors: dict[str, Any] = {"full": full} if full else {}
+            if self.draining:
+                depths = [depth + 1 for counts in self.waiting.values() for depth, _, _ in counts]
+                floors |= dict.fromkeys(("sync", "async"), min(depths, default=_NO_DEPTH))
         return json.dumps(floors) if floors else ""
 
     def send_floors(self) -> None:

@@ -66,9 +66,8 @@ def plan_resume(thread: Thread | None, flow: str, command: Command | None, confi
     options: dict[str, Any] = {"expect": run["leg"]}
     # None at an old checkpoint forks it. If that pauses, the same config serves for the answer.
     forked = head.parent if head and command and head.source == "fork" else ""
-    if run["status"] != "done" and (
-        not wanted or (head and head.run == run["id"] and str(wanted) in (head.id, forked))
-    ):
+    is_latest = not wanted or (head and head.run == run["id"] and str(wanted) in (head.id, forked))
+    if is_latest and run["status"] != "done":
         _check_flow(thread, run, flow, config)
         pending = run.get("pending", "").split()
         answers = _answers(thread, run, command, pending) if command else {}
@@ -174,6 +173,8 @@ class Leg(Holder):
             journal.write("put", "progress", records.pack([plan.source, writes]))
         for id, answer in plan.answers.items():
             journal.write("put", f"{id}:answer", journal.stow(answer))
+        if self._outer and not then:  # it is invoked, so its caller waits for it
+            ops.append(("need", self._outer.journal.fence, journal.run_id))
         if then:
             then()
         journal.held_back = None

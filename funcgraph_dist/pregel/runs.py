@@ -41,7 +41,6 @@ def _seat_given_up() -> contextlib.AbstractContextManager[None]:
         raise asyncio.InvalidStateError(
             f"'{caller.name}' would block the event loop by waiting for a run. Use aresult() or astream() there."
         )
-    caller.holder.follows_run = True
     return caller.holder.vacated()
 
 
@@ -76,6 +75,8 @@ class Run:
         if caller := CURRENT.get():
             caller.check()
         record, link = self._record(), self._journal.link
+        if caller and record["status"] in _BUSY:
+            caller.journal.write("need", self.id)
         if record["status"] == "running" and "carrier" in record and time.monotonic() > self._next_audit:
             self._audit_gap = min(4 * self._audit_gap, 60)  # each audit may warn
             self._next_audit = time.monotonic() + self._audit_gap
@@ -98,6 +99,8 @@ class Run:
     def result(self, timeout: Seconds | None = None) -> Any:
         """Wait until the run ends or pauses, and return or raise what `invoke` would have."""
         seconds = math.inf if timeout is None else to_seconds(timeout, "timeout", zero=True)
+        if (caller := CURRENT.get()) and caller.journal.run_id == self.id:
+            raise RuntimeError(f"'{caller.name}' would wait for ever for its own run. Attach to another thread_id.")
         link, deadline = self._journal.link, time.monotonic() + seconds
         while True:
             with link.part(News).expect(self.id) as news:
@@ -170,7 +173,8 @@ def start(thread: Thread, plan: Plan, options: dict[str, Any], config: Config, c
     if plan.finished:
         return ("key" in options and started_with(thread, options["key"])) or attach(thread)
     link, flow = thread.link, options["flow"]
-    spec = Spec("run", flow, extra={"answered": list(plan.answers), **(hooks.call_extra() or {})})
+    facts = {"answered": list(plan.answers), "is_new": bool(plan.source)}
+    spec = Spec("run", flow, extra=facts | (hooks.call_extra() or {}))
     lane = records.lane(kind=options["kind"], queue=DEFAULT_QUEUE, task=flow, depth=0, gates=[])
     sealed = secrets.seal(config, context)
     if link.settings.embedded:
@@ -201,8 +205,14 @@ def carry(graph: "Pregel", job: Job) -> Any:
         closing.fail(job, error)
         job.finish("failed")
         raise
+    facts = job.spec.extra or {}
+
+    def begin() -> None:
+        closing.restore(steps)
+        steps.replay = job.attempt > 1 or not facts["is_new"]  # else there is nothing to look for in the journal
+
     try:
-        return closing.drive(steps, lambda: closing.restore(steps), (job.spec.extra or {})["answered"]).shaped()
+        return closing.drive(steps, begin, facts["answered"]).shaped()
     finally:
         # If the leg was closed, that has settled the job, and this only frees its seat.
         job.finish("returned")

@@ -53,6 +53,7 @@ local function can_take(process, lane)
   return process
     and free_slots(process, lane.kind) > 0
     and lane.depth >= (process.floors[lane.kind] or 0)
+    and not (process.floors.full and process.floors.full[lane.depth .. ' ' .. (lane.rank or 0) .. ' ' .. lane.task])
     and not (lane.suspect and (process.suspects or 0) > 0)
     and (lane.private or knows(process.id, lane.task))
 end

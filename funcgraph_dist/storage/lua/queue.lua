@@ -6,7 +6,8 @@
 local PRIORITY_BAND, STRIDE, CHILD_STRIDE = 2 ^ 44, 64, 4
 
 local function lane_of(call)
-  return get_lane((call.deaths or 0) >= 2 and '!' .. call.lane or call.lane)
+  local text = call.rank and '{"rank":' .. call.rank .. ',' .. string.sub(call.lane, 2) or call.lane
+  return get_lane((call.deaths or 0) >= 2 and '!' .. text or text)
 end
 
 local function first_turn(lane)
@@ -35,6 +36,7 @@ end
 
 -- A call that has waited before (for a retry, or on a dead worker) goes to the front.
 local function enqueue(call, at_front)
+  call.rank = call.run.rank
   local lane, run = lane_of(call), call.run
   if not lane.front then
     lane.front = front_of(lane)
@@ -56,6 +58,13 @@ local function dequeue(call)
   local lane = lane_of(call)
   redis_call('ZREM', key('lane', lane.text), call.id)
   unlisted_lanes[lane] = true
+end
+
+-- Move a call that was queued before its run's rank rose.
+local function promote(call)
+  if call.status ~= 'queued' or call.rank == call.run.rank then return end
+  dequeue(call)
+  enqueue(call)
 end
 
 local function delay(call, due)

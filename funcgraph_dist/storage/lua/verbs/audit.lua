@@ -11,6 +11,7 @@ local function audit(id)
     announce(call)
     call.waiter = nil
   elseif call.status == 'queued' then
+    promote(call)
     local lane = lane_of(call)
     unlisted_lanes[lane] = true
     if not redis_call('ZSCORE', key('lane', lane.text), id) then

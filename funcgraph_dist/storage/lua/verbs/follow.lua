@@ -2,6 +2,9 @@
 --             ARGV run id, events seen ('' to wait for the next, whatever its number)
 -- await_end:  send 'news' once, when the run has ended or paused.
 --             ARGV run id
+-- need:       a task or body waits for another run. That run now ranks above the waiter's, so its calls are in lanes of
+--             their own, which a worker that is full of such waiters still takes. Repeating this passes a rise along.
+--             ARGV fence, run id
 
 function verbs.follow(id, seen)
   local run = get_run(id)
@@ -16,3 +19,11 @@ function verbs.await_end(id)
   run.awaiters = run.awaiters or {}
   run.awaiters[me.id], changed_runs[run] = true, true
 end
+
+verbs.need = fenced(function(run, _, id)
+  local needed, rank = get_run(id), (run.rank or 0) + 1
+  if not needed or needed == run or (needed.rank or 0) >= rank then return end
+  needed.rank, changed_runs[needed] = rank, true
+  local carrier = carrier_of(needed)
+  if carrier then promote(carrier) end
+end)

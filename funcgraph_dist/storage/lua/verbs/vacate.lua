@@ -1,7 +1,7 @@
 -- vacate: an attempt waits for a child, so its slot and permits go to others.
 -- reseat: it is ready to go on. If it has gates, it waits for the message 'seated'.
 --
--- ARGV   fence, floors: JSON, by kind of slot, of the least depth of call that the sender now takes ('' for any)
+-- ARGV   fence, floors: JSON of the calls that the sender does not take now ('' for none); see `Jobs.floors`
 
 function verbs.set_floors(floors)
   me.floors, me.freed, changed_processes[me] = floors ~= '' and cjson.decode(floors) or {}, true, true
