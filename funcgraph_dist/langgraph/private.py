@@ -8,6 +8,7 @@ RESUME_MAP = "__pregel_resume_map"  # answers, by interrupt id
 RESUMING = "__pregel_resuming"  # makes a subgraph carry on from its checkpoint, and ignore its input
 RUNTIME = "__pregel_runtime"
 SCRATCHPAD = "__pregel_scratchpad"  # holds the answer that was given without an id
+SEND = "__pregel_send"  # the `extend` of the deque that holds a node's writes
 STREAM = "__pregel_stream"  # with it, a subgraph's custom chunks go to its parent's writer
 TASK_ID = "__pregel_task_id"  # with it, a graph counts as a subgraph, and raises its interrupts
 

@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.callbacks import AsyncCallbackManager
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.serde.types import RESUME
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt
@@ -77,6 +78,7 @@ class NodeScope(Scope):
         function._code = code
         super().__init__(holder, id, info.task_id, function, lambda: frame, [])
         self._state = state
+        self._writes = config["configurable"][private.SEND].__self__
         self._called: set[str] = set()
         self.name, self.replays = config["metadata"]["langgraph_node"], replay
         self.attempt, self.first_time = info.node_attempt, info.node_first_attempt_time
@@ -111,14 +113,20 @@ class NodeScope(Scope):
                 if not isinstance(raised, GraphInterrupt) or not bubbling:
                     return self._pause(pause.questions, raised)
             self._record("paused" if bubbling and isinstance(raised, GraphInterrupt) else "done", [])
-        except NodePaused:
-            raise
         except BaseException as error:
-            self._fail(error)
+            if not isinstance(error, NodePaused):
+                self._fail(error)
             if error is not raised:
+                self._take_back_update()
                 raise
         finally:
             self.close()
+
+    def _take_back_update(self) -> None:
+        """LangGraph has taken what the node returned by now, and would show it, or resume as if the node were done."""
+        answers = [each for each in self._writes if each[0] == RESUME]
+        self._writes.clear()
+        self._writes.extend(answers)
 
     def _future_in(self, value: Any, depth: int = 6) -> str | None:
         """LangGraph would drop a future or keep it as state, and a model would get its repr as a tool's result."""
@@ -207,8 +215,6 @@ class RootNodeScope(NodeScope):
         leg = _NodeLeg(thread.link if thread else links.current(), thread, plan)
         self._relay = relay = Relay(leg, config, self._writer)
         try:
-            shared = _shared(config)
-            shared[CONF]["stream_tokens"] = relay.wants_tokens and conf.get("stream_tokens", True)
             frame = Frame(
                 id=scope_of("node"),
                 holder="",
@@ -218,11 +224,12 @@ class RootNodeScope(NodeScope):
                 checkpoint_id=runtime.execution_info.checkpoint_id if runtime.execution_info else "",
                 checkpointed=thread is not None,
                 cache_space=SHARED,
-                config=shared,
+                config=_shared(config),
                 context=runtime.context,
                 previous=None,
                 store=runtime.store,
                 log=relay.log,
+                tokens=relay.wants_tokens,
                 retry_policy=(),
                 cache_policy=None,
             )

@@ -88,7 +88,8 @@ class _Lookup:
         # An entrypoint that is a node of a graph has that graph's own handlers.
         if scope is None or getattr(scope.holder, "is_node", False):
             return None
-        if not scope.frame.log or not scope.frame.config[CONF].get("stream_tokens", True):
+        frame = scope.frame
+        if not frame.log or not frame.config[CONF].get("stream_tokens", frame.tokens):
             return None
         return cast(_Tokens, vars(scope).get("tokens") or vars(scope).setdefault("tokens", _Tokens(scope)))
 

@@ -123,11 +123,12 @@ def test_a_graph_may_be_built_before_we_are_imported(embedded):
     assert output == "{'out': 4}\n"
 
 
-def test_a_process_that_has_used_one_message_class_can_read_the_others():
-    snippet = """
+@pytest.mark.parametrize("line", ["import langchain_core.messages", "from langchain_core.messages import AIMessage"])
+def test_a_process_that_has_imported_langchain_can_read_any_message(line):
+    snippet = f"""
         import sys
         from funcgraph_dist import codec
-        from langchain_core.messages import HumanMessage
+        {line}
         print(type(codec.loads(bytes.fromhex(sys.argv[1]))).__name__)
         """
     assert run_python(snippet, codec.dumps(ToolMessageChunk("", tool_call_id="c")).hex()) == "ToolMessageChunk\n"

@@ -76,6 +76,30 @@ def test_streaming_can_be_turned_off(worker):
     assert list(flow.stream({}, new_thread(stream_tokens=False), stream_mode="messages")) == []
 
 
+def test_a_model_streams_only_for_a_reader(worker):
+    """Echo drops its spaces when it streams."""
+
+    def body(state):
+        return {"out": flows.say("one two").result().text}
+
+    flow, nested = entrypoint(RedisSaver())(body), entrypoint()(body)
+    for caller in (flow, entrypoint(RedisSaver())(lambda state: nested.invoke(state)), flows.chain(body)):
+        assert caller.invoke({"given": 0}, new_thread())["out"] == "one two"
+        assert list(caller.stream({"given": 0}, new_thread(), stream_mode="values"))[-1]["out"] == "one two"
+
+    def reader(state):
+        return {"out": [chunk.text for chunk, _ in nested.stream(state, stream_mode="messages")]}
+
+    for caller in (entrypoint(RedisSaver())(reader), flows.chain(reader)):
+        assert caller.invoke({"given": 0}, new_thread())["out"] == ["one", "two", ""]
+
+
+def test_an_invoked_run_keeps_its_tokens_if_asked(worker):
+    flow, thread = entrypoint(RedisSaver())(lambda text: flows.say(text).result()), new_thread(stream_tokens=True)
+    flow.invoke("one two", thread)
+    assert [chunk.data[0].text for chunk in flow.attach(thread).stream("messages")] == ["one", "two", ""]
+
+
 def test_messages_survive_the_trip_and_replay(worker, thread):
     usage = {"input_tokens": 3, "output_tokens": 5, "total_tokens": 8, "input_token_details": {"cache_read": 2}}
     values = [

@@ -83,6 +83,14 @@ def test_a_future_is_not_taken_for_an_update(way, node):
         way.invoke(chain(node), {"given": 0})
 
 
+def test_a_node_that_returned_a_future_runs_again_once_it_is_mended(worker, log, thread):
+    saver = InMemorySaver()
+    with pytest.raises(TypeError, match="returned a future"):
+        chain(lambda state: {"out": flows.noted(log, "once")}, checkpointer=saver).invoke({"given": 0}, thread)
+    mended = chain(lambda state: {"out": flows.noted(log, "once").result()}, checkpointer=saver)
+    assert mended.invoke(None, thread)["out"] == "once"
+
+
 def test_a_future_is_not_shown_to_a_model_as_the_result_of_a_tool(way):
     @tool
     def look_up(word: str):
@@ -167,7 +175,9 @@ def test_a_question_that_the_node_never_waited_for_still_pauses_it(way, thread):
         yield
 
     graph = chain(way.node(node), checkpointer=InMemorySaver())
-    assert asked(way.invoke(graph, {"given": 0}, thread)).keys() == {"ok?"}
+    paused = way.invoke(graph, {"given": 0}, thread)
+    assert asked(paused).keys() == {"ok?"}
+    assert "out" not in paused
     assert graph.get_state(thread).next == ("n0",)
     assert way.invoke(graph, lg.Command(resume="yes"), thread) == {"given": 0, "out": "returned"}
 

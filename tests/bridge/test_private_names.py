@@ -30,6 +30,16 @@ def test_a_node_finds_its_saver_its_id_and_a_bare_answer(thread):
     assert graph.invoke(lg.Command(resume="yes"), thread)["out"] == ["yes", None]
 
 
+def test_a_node_finds_its_writes():
+    def node(state):
+        send = get_config()["configurable"][private.SEND]
+        send([("given", "taken back")])
+        send.__self__.clear()
+        return {"out": 1}
+
+    assert chain(node).invoke({"given": 0}) == {"given": 0, "out": 1}
+
+
 def test_a_graph_settles_its_saver_and_durability_in_one_place(thread):
     graph = chain(lambda state: {"out": get_config()["configurable"].get(private.DURABILITY)})
     graph.checkpointer = saver = InMemorySaver()
