@@ -143,7 +143,7 @@ def measure(cases):
 
 
 def wide(_):
-    with our_fleet(include=["langchain_core.messages.human", "langchain_core.messages.ai"]):
+    with our_fleet(include=["langchain_core.messages"]):
         yield from measure(DISTRIBUTED)
     configure(redis_url="memory://")
     yield from measure(EMBEDDED)

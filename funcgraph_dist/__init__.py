@@ -77,7 +77,7 @@ def _load_with(library: str, module: str, function: str | None = None) -> None:
     wrapt.register_post_import_hook(load, library)
 
 
-_load_with("langchain_core.messages.base", "langgraph.messages")
+_load_with("langchain_core", "langgraph.messages", "load_classes")
 _load_with("langchain_core.tracers.context", "langgraph.tokens")
 _load_with("langgraph.pregel", "langgraph.graphs")
 _load_with("langgraph.graph.state", "langgraph.refusals", "guard_graphs")
