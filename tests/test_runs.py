@@ -249,6 +249,11 @@ def test_many_tasks_waiting_for_a_run_leave_room_for_it(fleet, log, thread):
     assert crowd.result(PATIENCE / 2) == [STAGES] * 400
 
 
+def test_a_run_cannot_wait_for_itself(embedded, thread):
+    with pytest.raises(RuntimeError, match="its own run"):
+        flows.waits_for_itself.start(1, thread).result(PATIENCE)
+
+
 @pytest.mark.fleet(lease_seconds=2)
 def test_runs_move_when_their_worker_is_killed_or_stopped(fleet, log):
     first = fleet.start_worker(**ONLY_THESE)

@@ -291,3 +291,8 @@ def await_run(log, config):
 def crowd(arguments):
     count, *rest = arguments
     return [future.result() for future in [await_run(*rest) for _ in range(count)]]
+
+
+@durable
+def waits_for_itself(_):
+    return waits_for_itself.attach(get_config()).result()
