@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import signal
 import sys
 import time
@@ -13,7 +14,7 @@ from click.testing import CliRunner
 from funcgraph_dist import InMemorySaver, RedisSaver, entrypoint, interrupt
 from funcgraph_dist.cli import main
 from tests.flows import cli as flows
-from tests.harness import Process, new_thread, run_python, unique, wait_for
+from tests.harness import Process, Python, new_thread, run_python, unique, wait_for
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e[/bold]:smile:\r"
 # A shell's background jobs, which these tests may be, start with Ctrl-C ignored.
@@ -94,6 +95,7 @@ def test_the_bar_counts_running_and_retrying_calls_and_ctrl_c_frees_the_thread(d
         process.wait_until(lambda: "1 done, 1 running, 1 retrying" in process.output(), "the bar showed the calls")
         process.signal(signal.SIGINT)
         assert process.wait() == 130
+        assert "failed" not in process.output()
     log.add("go")
     assert as_json("cancel", name_of(thread))["status"] == "failed"
 
@@ -112,9 +114,14 @@ def test_input_from_a_file(embedded, tmp_path, encoding):
         (b'{"a": 1, "a": 2}', "the key 'a' twice"),
         (b"[" * 100_000, "nested too deeply"),
         (b"yes", "Text needs double quotes"),
-        (b"", "line 1, column 1"),
+        (b'{"a": True}', "the bare words are true, false and null"),
+        (b"", "It is empty"),
+        (b"[1,", "It is cut short"),
+        (b"```json\n1\n```", "Remove the code fence"),
+        (b"[\n1 // one\n]", "line 2, column 3: Expecting ',' delimiter, at '// one'. JSON has no comments"),
+        (b'{"a": 1,\n}', " comma "),
     ],
-    ids=["comma", "latin-1", "twice", "deep", "bare", "empty"],
+    ids=["comma", "latin-1", "twice", "deep", "bare", "python", "empty", "cut", "fence", "comment", "trailing"],
 )
 def test_malformed_input_names_the_cause(embedded, data, message):
     assert message in funcgraph("run", "tests.flows.cli:echo", "@-", input=data, code=2).stderr
@@ -132,6 +139,15 @@ def test_malformed_input_names_the_cause(embedded, data, message):
 )
 def test_run_refuses(embedded, target, input, message):
     assert message in funcgraph("run", target, input, code=2).stderr
+
+
+@pytest.mark.parametrize("command", ["run tests.flows.cli:echo 1", "resume thread 1", "retry thread"])
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [("[]", "must be a JSON object"), ('{"configurable": 3}', "must be a dict"), ('{"max_concurrency": "x"}', "whole")],
+)
+def test_a_bad_config_is_bad_input(embedded, command, config, message):
+    assert message in funcgraph(*command.split(), "--config", config, code=2).stderr
 
 
 # show and runs
@@ -169,6 +185,7 @@ def test_show_gives_the_tree_without_the_users_modules(distributed, thread):
     assert [each["value"] for each in run["questions"]] == [{"approve": item}]
 
     shown = funcgraph("show", run["id"]).stdout
+    assert re.search(r"paused after \S+ m?s, \S+ m?s ago", shown)
     assert "│ double(2) → 4" in shown
     assert f"attempt 1 on {first['worker']}: ConnectionError: no line for {item}" in shown
     assert f"funcgraph resume {name_of(thread)} ANSWER" in shown
@@ -196,7 +213,7 @@ def test_show_says_why_each_call_waits(distributed, thread, log):
         assert "1 call of hold, running" in shown["waiting_for"]
         assert "waiting for its next attempt, in 1 min" in funcgraph("show", run.id).stdout
         assert "-Q cli-nowhere" in funcgraph("doctor", code=1).stdout
-        assert "busy" in funcgraph("retry", run.id, code=5).stderr
+        assert "still busy" in funcgraph("retry", run.id, code=5).stderr
         assert as_json("cancel", name_of(thread))["status"] == "cancelled"
     finally:
         run.cancel()
@@ -242,6 +259,8 @@ def test_runs_filters_and_pages(distributed):
     first = as_json(*filters, "--limit", 2)
     second = as_json(*filters, "--limit", 1, "--cursor", first["cursor"])
     assert [run["thread_id"] for run in first["runs"] + second["runs"]] == [name_of(each) for each in threads[::-1]]
+    assert first["runs"][0]["id"] in funcgraph(*filters).stdout
+    assert "in full" in funcgraph("runs", "--entrypoint", "wants_a_number").stdout
     assert "No runs match" in funcgraph("runs", "--until", "2001-01-01").stdout
 
 
@@ -280,6 +299,22 @@ def test_retry_runs_only_what_failed(distributed, thread, log):
     assert funcgraph("retry", name_of(thread), "--wait").stdout == "mended\n"
     attempts = [[each["outcome"] for each in call["attempts"]] for call in as_json("show", name_of(thread))["calls"]]
     assert attempts == [["done"], ["failed", "done"]]
+
+
+def test_wait_says_what_the_run_is_waiting_for(distributed, thread, log):
+    flows.asks_then_holds.invoke(log.path, thread)
+    program = "from funcgraph_dist.cli import acting, main; acting._QUIET_SECONDS = 0.1; main()"
+    with Python(program, "resume", name_of(thread), "1", "--wait") as process:
+        process.wait_until(lambda: "Waiting for 1 call of hold, running" in process.output(), "it said why")
+        log.add("go")
+        assert process.result() == "null\n"
+
+
+def test_a_replay_error_comes_with_the_option_that_gets_past_it(distributed, thread, log):
+    flows.unsteady.invoke(log.path, thread)
+    shown = funcgraph("resume", name_of(thread), "true", "--wait", code=3).stdout
+    option = shlex.split(shown.rpartition("To set that, add:")[2].replace("CHOICE", "rerun"))
+    assert as_json("resume", name_of(thread), "true", "--wait", *option)["output"] == 6
 
 
 def test_an_earlier_run_cannot_be_retried(distributed, thread, log):

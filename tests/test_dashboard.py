@@ -49,6 +49,8 @@ def test_signing_in_keeps_the_token_out_of_the_cookie(stranger):
     assert "HttpOnly" in response.headers["Set-Cookie"]
     assert TOKEN not in response.headers["Set-Cookie"]
     assert stranger.get("/workers").status_code == 200
+    assert stranger.post("/?thread=a%26b", data={"token": TOKEN}).location == "/?thread=a%26b"
+    assert stranger.get(f"/?status=paused&token={TOKEN}").location == "/?status=paused"
     assert stranger.get(f"/%09/other.example?token={TOKEN}").location == "/%09/other.example"
 
 

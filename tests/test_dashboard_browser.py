@@ -88,9 +88,11 @@ def test_the_timeline_shows_attempts_and_text_stays_text(page):
     flaky = page.locator(".call", has_text="flaky")
     failed, done = (flaky.locator(f"rect.{kind}").bounding_box() for kind in ("failed", "done"))
     assert failed["x"] < done["x"]
+    expect(flaky.locator(".note")).to_contain_text(f"ConnectionError: no line for {item}")
     flaky.locator("summary").click()
-    expect(flaky.get_by_text(f"ConnectionError: no line for {item}")).to_be_visible()
-    expect(page.locator(".call rect.cached")).to_have_count(1)
+    expect(flaky.get_by_text("raise ConnectionError")).to_be_visible()
+    expect(page.locator(".call circle.cached")).to_have_count(1)
+    expect(page.locator(".call circle.paused")).to_have_count(1)
     expect(page.locator(".call:has(.name i)")).to_have_count(3)
     expect(page.locator("main img")).to_have_count(0)
 

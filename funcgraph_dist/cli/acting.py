@@ -14,10 +14,13 @@ from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.inspection import Reader
 from funcgraph_dist.storage.inspection_progress import Tally
-from funcgraph_dist.storage.inspection_run import ACTIVE, find_run, get_run, outline
+from funcgraph_dist.storage.inspection_run import ACTIVE, find_run, get_run, outline, read_run
 from funcgraph_dist.storage.inspection_values import add_outcome
+from funcgraph_dist.storage.inspection_waits import add_waits
 from funcgraph_dist.storage.journal import Journal
 from funcgraph_dist.types import Config
+
+_QUIET_SECONDS = 5
 
 wait_option = click.option(
     "--wait", is_flag=True, help="Follow the run until it ends or pauses, and exit as `run` does."
@@ -86,12 +89,24 @@ def delete(thread: str, yes: bool, as_json: bool) -> None:
     say_json({"thread_id": run.thread_id, "deleted": True}) if as_json else say(f"Deleted {run.thread_id!r}.")
 
 
+def _follow(reader: Reader, before: dict[str, Any]) -> None:
+    """The body's own warnings go to a worker's log, so say here what it waits for, less and less often."""
+    tally = Tally(Journal(links.current(), before["id"], before["thread"]), before.get("events", 0))
+    began, patience, said = time.monotonic(), _QUIET_SECONDS, None
+    with progress_bar(before["flow"], lambda: tally):
+        while (record := get_run(reader, before["id"]))["status"] in ACTIVE:
+            if time.monotonic() - began > patience:
+                add_waits(reader, run := read_run(reader, record))
+                if run.waiting_for != said:
+                    # Not with `say`: click writes past the stream that keeps lines clear of the bar.
+                    print(words.printable(f"Waiting for {'; '.join(run.waiting_for[:5])}"), file=sys.stderr)
+                patience, said = 3 * patience, run.waiting_for
+            time.sleep(0.1)
+
+
 def _report(reader: Reader, before: dict[str, Any], *, wait: bool, as_json: bool) -> None:
     if wait:
-        tally = Tally(Journal(links.current(), before["id"], before["thread"]), before.get("events", 0))
-        with progress_bar(before["flow"], lambda: tally):
-            while get_run(reader, before["id"])["status"] in ACTIVE:
-                time.sleep(0.1)
+        _follow(reader, before)
     run = outline(get_run(reader, before["id"]))
     add_outcome(reader, run)
     if as_json:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from funcgraph_dist.errors import FuncgraphError
+from funcgraph_dist.errors import FuncgraphError, ThreadBusyError
 from funcgraph_dist.pregel import opening, runs
 from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.settings import DEFAULT_QUEUE
@@ -73,4 +73,7 @@ def _hand_over(reader: Reader, record: Record, command: Command | None, context:
     # Whoever chose this action looked at `record`. If the thread has moved on since, they have not seen it.
     if plan.run_id != record["id"] or plan.options.get("expect") != record["leg"]:
         raise RefusedError(f"The thread {thread.id!r} has moved on to a later run. Look at that one.")
-    runs.start(thread, plan, {"flow": flow, "kind": record["kind"], "events": True}, merged, context)
+    try:
+        runs.start(thread, plan, {"flow": flow, "kind": record["kind"], "events": True}, merged, context)
+    except ThreadBusyError:  # only Redis can tell: a run that looks busy is free if its coordinator's lease has lapsed
+        raise RefusedError("The run is still busy. See what it is waiting for, or cancel it first.") from None

@@ -8,6 +8,7 @@ import click
 
 from funcgraph_dist import codec
 from funcgraph_dist.cli.words import clip, printable
+from funcgraph_dist.pregel.config import merge
 
 
 def parse(source: str | bytes, what: str, *, secret: bool = False) -> Any:
@@ -18,8 +19,7 @@ def parse(source: str | bytes, what: str, *, secret: bool = False) -> Any:
         found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
         cause = f"line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')}"
         cause += "" if secret else f", at {found!r}" if found else ", at the end"
-        if not error.doc[: error.pos].strip():
-            cause += '. Text needs double quotes, as in "yes"; the bare words are true, false and null'
+        cause += _advice(error)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"line {line} is not {error.encoding.upper()}. Save the file as UTF-8"
@@ -28,6 +28,22 @@ def parse(source: str | bytes, what: str, *, secret: bool = False) -> Any:
     except ValueError as error:
         cause = str(error).partition(";")[0]
     raise ValueError(f"{what} is not valid JSON: {cause}.")
+
+
+def _advice(error: json.JSONDecodeError) -> str:
+    """The parser says what it expected. This says what the writer most likely did."""
+    before, rest = error.doc[: error.pos].strip(), error.doc[error.pos :]
+    if not rest:
+        return ". It is cut short" if before else ". It is empty"
+    if rest.startswith("```"):
+        return ". Remove the code fence"
+    if rest.startswith(("//", "/*", "#")):
+        return ". JSON has no comments"
+    if before.endswith(",") and rest[0] in "]}":
+        return ". Remove the comma after the last item"
+    if error.msg == "Expecting value":
+        return '. Text needs double quotes, as in "yes"; the bare words are true, false and null'
+    return ""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -42,22 +58,18 @@ class Json(click.ParamType):  # type: ignore[type-arg]
 
     name = "json"
 
-    def __init__(self, *, secret: bool = False, is_object: bool = False) -> None:
+    def __init__(self, *, secret: bool = False) -> None:
         self._secret = secret
-        self._is_object = is_object
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
             source, what = (_read(value[1:]), repr(value[1:])) if value.startswith("@") else (value, "It")
-            parsed = parse(source, what, secret=self._secret)
+            return parse(source, what, secret=self._secret)
         except OSError as error:
             self.fail(printable(f"Cannot read {value[1:]!r}: {error.strerror}."), param, ctx)
         except ValueError as error:
             hint = " To read a file, put @ before its name." if value.endswith(".json") and value[0] != "@" else ""
             self.fail(printable(f"{error}{hint}"), param, ctx)
-        if self._is_object and not isinstance(parsed, dict):
-            self.fail('It must be a JSON object, as in {"name": "value"}.', param, ctx)
-        return parsed
 
 
 def _read(path: str) -> bytes:
@@ -70,7 +82,17 @@ def _read(path: str) -> bytes:
     return data
 
 
+def _checked_config(ctx: click.Context, param: click.Parameter, config: Any) -> Any:
+    if not isinstance(config, dict | None):
+        raise click.BadParameter('It must be a JSON object, as in {"configurable": {"name": "value"}}.')
+    try:
+        merge(config)
+    except (TypeError, ValueError) as error:
+        raise click.BadParameter(printable(str(error))) from None
+    return config
+
+
 context_option = click.option("--context", type=Json(secret=True), help="The run's context, as JSON or @file.")
 config_option = click.option(
-    "--config", type=Json(secret=True, is_object=True), help="The run's config, as JSON or @file."
+    "--config", type=Json(secret=True), callback=_checked_config, help="The run's config, as JSON or @file."
 )

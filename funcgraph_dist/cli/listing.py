@@ -15,6 +15,7 @@ from funcgraph_dist.storage.inspection_run import NotFoundError
 from funcgraph_dist.types import RunStatus
 
 _MOST_TASKS = 8
+_ROOM_FOR_IDS = 120  # columns; with fewer, a run's id would fold its thread's name, which could then not be copied
 
 
 @click.command()
@@ -32,13 +33,16 @@ def runs(as_json: bool, **filters: Any) -> None:
     if as_json:
         return say_json({"runs": [_describe(run) for run in page.runs], "cursor": page.cursor})
     if not page.runs:
-        return say("No runs match. Only runs with a checkpointer are listed.")
+        hint = " Name an entrypoint in full, as in shop.orders.checkout." if filters["entrypoint"] else ""
+        return say(f"No runs match. Only runs with a checkpointer are listed.{hint}")
     rows = []
     for run in page.runs:
         began, ended = run.started_at.timestamp(), run.ended_at.timestamp() if run.ended_at else time.time()
         times = words.moment(1000 * began), words.duration(1000 * (ended - began))
         rows.append([words.clip(run.thread_id, 200), status(run.status), run.entrypoint, *times, text(run.id, "dim")])
-    console().print(table(["Thread", "Status", "Entrypoint", "Started", ">Took", "Run"], rows))
+    headers, screen = ["Thread", "Status", "Entrypoint", "Started", ">Took", "Run"], console()
+    shown = len(headers) if screen.width >= _ROOM_FOR_IDS else -1
+    screen.print(table(headers[:shown], [row[:shown] for row in rows]))
     if page.cursor:
         say(f"There are more: add --cursor {page.cursor}")
 

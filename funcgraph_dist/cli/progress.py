@@ -11,19 +11,21 @@ from funcgraph_dist.cli.words import printable
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.storage.inspection_progress import Tally
 
+_RARER = ("waiting", "failed", "cancelled")  # shown only when there are any
+
 
 @contextlib.contextmanager
 def progress_bar(name: str, find_tally: Callable[[], Tally | None]) -> Iterator[None]:
-    """Draw on standard error. Away from a terminal, only the last state is printed."""
+    """Draw on standard error, below whatever is printed. Away from a terminal, only the last state is drawn."""
     columns = (TextColumn("{task.description}", markup=False), BarColumn(24), TextColumn("{task.fields[counts]}"))
-    progress = Progress(*columns, TimeElapsedColumn(), console=terminal.console(err=True), redirect_stdout=False)
+    progress = Progress(*columns, TimeElapsedColumn(), console=terminal.console(err=True))
     bar, over = progress.add_task(printable(name), total=None, counts="starting"), threading.Event()
 
     def draw() -> None:
         with contextlib.suppress(StorageError):  # the run reports that itself
             if tally := find_tally():
                 counts = tally.read()
-                shown = ["done", "running", "retrying", *(word for word in ("waiting", "failed") if counts[word])]
+                shown = ["done", "running", "retrying", *(word for word in _RARER if counts[word])]
                 words = ", ".join(f"{counts[word]:,} {word}" for word in shown)
                 progress.update(bar, completed=counts["done"], total=counts.total() or None, counts=words)
 

@@ -16,6 +16,7 @@ from funcgraph_dist.storage.inspection_waits import add_waits, count_of
 
 _MOST_SHOWN = 20  # questions and reasons
 _MOST_INDENTS = 12
+_NOTE_STYLES = {"earlier": "dim", "error": "red", "wait": "yellow"}
 _HEADERS = ("Call", "Status", "Try", "Worker", "Queued", "Ran", "Id")
 
 
@@ -65,6 +66,8 @@ def say_outcome(run: RunView) -> None:
         say(f"\nThere are {len(run.questions):,} questions in all; --json lists them.")
     if run.error:
         say(f"\n{words.traceback(run.error)}")
+        if words.class_name(run.error) == "ReplayError":
+            say("""To set that, add: --config '{"on_replay_mismatch": "CHOICE"}'""")
     if run.status == "done":
         say(f"\nOutput: {words.brief(run.output, 2000)}")
 
@@ -72,8 +75,7 @@ def say_outcome(run: RunView) -> None:
 def _say_run(run: RunView, calls: list[Call]) -> None:
     screen = console()
     screen.print(text(run.thread_id, "bold"), status(run.status), text(run.entrypoint), sep="  ")
-    took = words.duration((run.ended or run.now) - run.started)
-    say(f"Run {run.id}, started {words.moment(run.started)}, {f'stopped after {took}' if run.ended else f'{took} ago'}")
+    say(f"Run {run.id}, started {words.moment(run.started)}, {words.age(run)}")
     if counts := run.counts():
         say(f"{count_of(counts.total(), 'call')}: {', '.join(f'{n:,} {word}' for word, n in counts.most_common())}")
     if run.waiting_for:
@@ -103,8 +105,9 @@ def _say_tree(screen: Console, run: RunView, calls: list[Call]) -> None:
         for cell, width, header in zip(row, widths, _HEADERS, strict=True):
             cell.align("right" if header in ("Try", "Queued", "Ran") else "left", width)
         screen.print(*row, sep="  ", soft_wrap=True)
-        for note in _notes(run, call) if call else ():
-            screen.print(note, soft_wrap=True)
+        if call:
+            for note, kind in words.notes(call, run.now):
+                screen.print(_indent(call), text(f"  {note}", _NOTE_STYLES[kind]), sep="", soft_wrap=True)
 
 
 def _indent(call: Call) -> Text:
@@ -122,20 +125,9 @@ def _cells(run: RunView, call: Call) -> list[Text]:
     return [label, status(call.status), *map(text, facts), text(_short_id(call), "dim")]
 
 
-def _notes(run: RunView, call: Call) -> list[Text]:
-    notes = [
-        (f"attempt {number} on {each.worker}: {words.headline(each.error) if each.error else 'worker lost'}", "dim")
-        for number, each in enumerate(call.attempts, 1)
-        if each.error or each.outcome == "lost"
-    ][-3:]
-    notes += [(words.headline(call.error), "red")] if call.error else []
-    notes += [(words.wait(call, run.now), "yellow")] if call.waiting_for else []
-    return [Text.assemble(_indent(call), "  ", text(*note)) for note in notes]
-
-
 def _say_call(run: RunView, call: Call) -> None:
     console().print(text(call.task, "bold"), status(call.status), text(words.wait(call, run.now), "yellow"), sep="  ")
-    for name, value in [*enumerate(call.args), *call.kwargs.items()]:
+    for name, value in [*enumerate(call.args, 1), *call.kwargs.items()]:
         say(f"Argument {name}: {words.pretty(value)}")
     for number, each in enumerate(call.attempts, 1):
         queued, ran = words.time_queued(each, run.now) or "-", words.time_running(each, run.now) or "-"

@@ -5,11 +5,12 @@ import re
 from datetime import datetime
 from typing import Any
 
-from funcgraph_dist.storage.inspection_run import Attempt, Call
+from funcgraph_dist.storage.inspection_run import Attempt, Call, RunView
 from funcgraph_dist.storage.records import short_name
 
 _NOT_ASCII = re.compile(r"[^ -~]")
 _ENGINE_FRAME = re.compile(r'(?m)^  File "(?:.*/(?:funcgraph_dist|concurrent/futures)/|<frozen ).*\n(?:    .*\n)*')
+_NO_FRAMES = re.compile(r"(?m)^Traceback \(most recent call last\):\n(?! )")
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian, Indic scripts and emoji
 
 
@@ -75,7 +76,7 @@ def traceback(error: dict[str, Any]) -> str:
         "\n".join([(each.get("traceback") or headline(each, 100_000)).rstrip(), *each.get("notes", ())])
         for each in (error, *error.get("linked", ()))
     )
-    return _ENGINE_FRAME.sub("", text)
+    return _NO_FRAMES.sub("", _ENGINE_FRAME.sub("", text))
 
 
 def duration(ms: float) -> str:
@@ -93,6 +94,13 @@ def moment(ms: float) -> str:
     return datetime.fromtimestamp(ms / 1000).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
+def age(run: RunView) -> str:
+    took = duration((run.ended or run.now) - run.started)
+    if not run.ended:
+        return f"{took} so far"
+    return f"paused after {took}, {duration(run.now - run.ended)} ago" if run.status == "paused" else f"took {took}"
+
+
 def time_queued(attempt: Attempt, now: int) -> str:
     return "" if attempt.queued is None else duration((attempt.started or attempt.ended or now) - attempt.queued)
 
@@ -106,3 +114,14 @@ def wait(call: Call, now: int) -> str:
         return ""
     due = "" if call.due is None else f", in {duration(call.due - now)}" if call.due > now else ", which is overdue"
     return f"waiting for {call.waiting_for}{due}"
+
+
+def notes(call: Call, now: int) -> list[tuple[str, str]]:
+    """The lines under a call, each with its kind: how its latest earlier attempts ended, its error, and its wait."""
+    lines = [
+        (f"attempt {number} on {each.worker}: {headline(each.error) if each.error else 'worker lost'}", "earlier")
+        for number, each in enumerate(call.attempts, 1)
+        if each.error or each.outcome == "lost"
+    ][-3:]
+    lines += [(headline(call.error), "error")] if call.error else []
+    return lines + ([(wait(call, now), "wait")] if call.waiting_for else [])

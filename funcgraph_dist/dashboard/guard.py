@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from flask import Flask, Response, abort, make_response, redirect, render_template, request
 from flask.typing import ResponseReturnValue
@@ -64,7 +64,8 @@ def _check_token(token: str) -> ResponseReturnValue | None:
     offered = request.values.get("token")
     if offered is not None and hmac.compare_digest(_digest(offered.strip()), expected):
         # The token leaves the address bar. A path that starts with two slashes would lead to another site.
-        response = make_response(redirect("/" + quote(request.path.lstrip("/")), 303))
+        query = urlencode({name: value for name, value in request.args.items() if name != "token"})
+        response = make_response(redirect(f"/{quote(request.path.lstrip('/'))}?{query}".removesuffix("?"), 303))
         response.set_cookie(cookie, expected, httponly=True, samesite="Lax")
         return response
     bearer = request.authorization.token if request.authorization else None

@@ -70,9 +70,18 @@ class Timeline:
         for each in call.attempts:
             if each.queued is not None and each.outcome != "cached":
                 bars.append(self._bar("queued", each.queued, each.started or each.ended))
-            if start := each.started or (each.outcome == "cached" and each.ended):
-                bars.append(self._bar("sleep" if call.kind == "sleep" else each.outcome, start, each.ended))
+            if each.started:
+                bars.append(self._bar("sleep" if call.kind == "sleep" else each.outcome, each.started, each.ended))
         return bars
+
+    def dot(self, call: Call) -> float | None:
+        """The place of what takes no time: a cache hit, or the question at which the run has stopped."""
+        time = None
+        if call.status == "cached":
+            time = call.attempts[-1].ended
+        elif call.kind == "question" and call.status == "paused":
+            time = self._run.ended
+        return None if time is None else round(_between(time, self._times, self._places), 2)
 
     def _nested_spans(self) -> dict[str, int]:
         """A nested entrypoint records no start, so it is drawn from its first call."""

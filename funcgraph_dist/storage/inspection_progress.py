@@ -9,7 +9,8 @@ from funcgraph_dist.storage.journal import Journal
 _STATUSES = {
     **dict.fromkeys(("call", "paused"), "waiting"),
     **dict.fromkeys(("done", "cached"), "done"),
-    **dict.fromkeys(("failed", "cancelled", "lost", "unknown", "purged", "corrupt"), "failed"),
+    **dict.fromkeys(("failed", "lost", "unknown", "corrupt"), "failed"),
+    **dict.fromkeys(("cancelled", "purged"), "cancelled"),
     "retry": "retrying",
 }
 
@@ -21,7 +22,7 @@ class Tally:
         self._calls: dict[str, str] = {}
 
     def read(self) -> Counter[str]:
-        """How many calls are waiting, running, retrying, done and failed."""
+        """How many calls are waiting, running, retrying, done, failed and cancelled."""
         while page := events.read(self._journal, self._after):
             self._after = page[-1].number
             self._calls |= {event.subject: _STATUSES[event.kind] for event in page if event.kind in _STATUSES}

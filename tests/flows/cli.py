@@ -136,6 +136,19 @@ def held(path):
     return interrupt("And now?")
 
 
+@entrypoint(checkpointer=RedisSaver())
+def asks_then_holds(path):
+    interrupt("Ready?")
+    hold(path).result()
+
+
+@entrypoint(checkpointer=RedisSaver())
+def unsteady(path):
+    doubled = double(Log(path).add("began")).result()
+    interrupt("Go on?")
+    return doubled
+
+
 @task
 def ask(question):
     return interrupt(question)
