@@ -5,10 +5,11 @@ import sys
 
 import httpx
 import pytest
+from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from funcgraph_dist import Command, entrypoint
-from funcgraph_dist.observability.metrics import exposition
+from funcgraph_dist.observability.metrics import FleetCollector, exposition
 from funcgraph_dist.storage.inspection import Reader
 from tests.flows import observed as flows
 from tests.harness import Log, Process, free_port, new_thread, run_python, wait_for
@@ -75,6 +76,9 @@ def test_metrics_and_log_lines_tell_what_happened(fleet, log):
     run = flows.observed.start(log, thread)
     wait_for(lambda: metrics()["funcgraph_queue_age_seconds", "celery"] > 0)
     assert metrics()["funcgraph_queue_depth", "celery"] == 1
+
+    (own := CollectorRegistry(auto_describe=True)).register(FleetCollector())
+    assert own.get_sample_value("funcgraph_queue_depth", {"queue": "celery"}) == 1
 
     worker = fleet.start_worker("--loglevel", "INFO")
     run.result()
