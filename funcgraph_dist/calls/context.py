@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist.types import Config, ContextT, Runtime, Seconds, StreamWriter, to_seconds
@@ -59,4 +60,8 @@ def interrupt(value: Any, *, response_schema: Any = None) -> Any:
 
 def sleep(seconds: Seconds) -> "SyncAsyncFuture[None]":
     """A future that completes after that long. The deadline is recorded, so a resumed run waits only for the rest."""
-    return current_scope("sleep()").ledger.sleep(to_seconds(seconds, "The length of a sleep", zero=True))
+    ledger = current_scope("sleep()").ledger
+    # On replay, `deadline - now` is negative once the sleep is over.
+    if ledger.path.replay.unmatched and isinstance(seconds, int | float | timedelta):
+        seconds = max(seconds, timedelta()) if isinstance(seconds, timedelta) else max(seconds, 0)
+    return ledger.sleep(to_seconds(seconds, "The length of a sleep", zero=True))

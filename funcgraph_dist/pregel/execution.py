@@ -157,6 +157,8 @@ class NodeRun:
         said = int(journal.get([field])[0] or 0) if resumed else 0
 
         def is_new() -> bool:
+            if self._steps.holder.sleeps:  # from a `finally` block, which runs again, for real, after the sleep
+                return False
             if (number := next(numbers)) > said:
                 journal.write("put", field, number)
             return number > said
