@@ -6,6 +6,7 @@ blocks the loop; anywhere else they block the thread.
 """
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import functools
@@ -35,15 +36,42 @@ def on_loop() -> bool:
 async def bridged(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     bridge = _Bridge(function)
     bridge.gr_context = getcurrent().gr_context
-    step = bridge.switch(*args, **kwargs)
+    step = _enter(bridge, lambda: bridge.switch(*args, **kwargs))
     while not bridge.dead:
         try:
             value = await step
         except BaseException as error:
-            step = bridge.throw(type(error), error, error.__traceback__)
+            step = _enter(bridge, bridge.throw, type(error), error, error.__traceback__)
         else:
-            step = bridge.switch(value)
+            step = _enter(bridge, bridge.switch, value)
     return cast(T, step)
+
+
+_entered: set[_Bridge] = set()
+_exiting = threading.Event()
+
+
+def _enter(bridge: _Bridge, switch: Callable[..., Any], *args: Any) -> Any:
+    _entered.add(bridge)
+    try:
+        if _exiting.is_set() and threading.current_thread().daemon:
+            _entered.discard(bridge)
+            threading.Event().wait()
+        return switch(*args)
+    finally:
+        _entered.discard(bridge)
+
+
+@atexit.register
+def _leave_bridges() -> None:
+    """Python ends a daemon thread by unwinding its stack, which crashes the process if it is inside a greenlet."""
+    _exiting.set()
+    deadline = time.monotonic() + 1
+    while _entered and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+os.register_at_fork(after_in_child=_entered.clear)
 
 
 def async_form(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
