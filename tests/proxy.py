@@ -3,6 +3,9 @@
 import contextlib
 import socket
 import threading
+import weakref
+
+from tests.harness import free_port
 
 
 class Proxy:
@@ -12,15 +15,19 @@ class Proxy:
         self.on_request = lambda data: data
         self.on_reply = lambda request, data: data
         self._port = server.port
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = [self._listener]
+        self._listener = socket.create_server(("127.0.0.1", free_port()))
+        self._sockets = weakref.WeakSet([self._listener])
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}/0"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                self._join(self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port)))
+                client, _ = self._listener.accept()
+                try:
+                    self._join(client, socket.create_connection(("127.0.0.1", self._port)))
+                except OSError:  # Redis is down
+                    _cut(client)
 
     def _join(self, client, server):
         request = b""
@@ -30,9 +37,8 @@ class Proxy:
             request = data
             return self.on_request(data)
 
-        self._sockets += (client, server)
+        self._sockets.update((client, server))
         for args in ((client, server, forward), (server, client, lambda data: self.on_reply(request, data))):
-            args[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=_pump, args=args, daemon=True).start()
 
     def __enter__(self):
@@ -44,9 +50,12 @@ class Proxy:
 
 def _pump(source, target, alter):
     with contextlib.suppress(OSError):
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while (data := source.recv(1 << 20)) and (data := alter(data)) is not None:
             target.sendall(data)
-    _cut(source, target)
+    with contextlib.suppress(OSError):
+        target.shutdown(socket.SHUT_RDWR)  # which ends the other direction, and that closes it
+    _cut(source)
 
 
 def _cut(*sockets):

@@ -9,8 +9,8 @@ import time
 
 from tests.chaos import checker, notes, terms
 from tests.chaos.faults import FAULTS
-from tests.chaos.proxy import Proxy
 from tests.harness import ROOT, Fleet, Python, run_python, wait_for
+from tests.proxy import Proxy
 
 STRENGTH = {"worker": 3, "coordinator": 3}
 PACE = 0.5  # mean seconds between faults
@@ -27,7 +27,8 @@ class Rig(contextlib.ExitStack):
         self.folder, self.flows = folder, flows
         self.fleet = self.enter_context(Fleet(*AOF, lease_seconds=terms.LEASE))
         self.redis = self.fleet.redis
-        self.proxy = self.enter_context(Proxy(self.redis.port))
+        self.proxy = self.enter_context(Proxy(self.redis))
+        self.proxy.on_reply, self.replies_to_lose = self._pass_reply, 0
         self.env = self.fleet.env | {
             "FUNCGRAPH_REDIS_URL": self.proxy.url,
             "FUNCGRAPH_IMPORTS": None,
@@ -37,6 +38,10 @@ class Rig(contextlib.ExitStack):
         self.roles, self.retired = {}, set()
         self.lasting = {}  # by fault in progress: its target, and when to go on with it
         self._names = (f"{seed}-{number}" for number in itertools.count())
+
+    def _pass_reply(self, _, reply):
+        self.replies_to_lose -= 1
+        return reply if self.replies_to_lose < 0 else None
 
     def members(self, role):
         return [each for each, its in self.roles.items() if its == role and each not in self.retired]
@@ -127,7 +132,7 @@ class Rig(contextlib.ExitStack):
                 notes.note("stuck", self.folder, role=role, process=process.pid)
         self.redis.client.save()
         shutil.copy(self.redis.folder / "dump.rdb", self.folder)  # to look into, should a check fail
-        self.proxy.replies_to_lose = 0
+        self.replies_to_lose = 0
         run_python("from tests.chaos.coordinator import delete; delete()", env=self.env)
 
         def orphans():

@@ -96,7 +96,7 @@ def cut_connections(rig, server, chance):
 
 @fault(12)
 def lose_replies(rig, _, chance):
-    rig.proxy.replies_to_lose = chance.randint(1, 12)
+    rig.replies_to_lose = chance.randint(1, 12)
 
 
 @fault(6, "redis")
