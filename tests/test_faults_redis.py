@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, StorageError, configure, entrypoint
+from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, RedisStore, StorageError, configure, entrypoint
 from tests.flows import faults
 from tests.flows.faults import at_once, in_turn, key, keys, later, outcomes, step
 from tests.harness import PATIENCE, new_thread, wait_for
@@ -42,7 +42,7 @@ def test_a_crash_of_several_leases_and_cut_connections_lose_and_repeat_nothing(f
     log.add("up")
     assert run.result(PATIENCE) == list(gates)
     assert {log.count(name) for name in (*gates, "e", *names)} == {1}
-    assert all(worker.alive for worker in workers)
+    assert all(worker.alive and "DeprecationWarning" not in worker.output() for worker in workers)
 
 
 @pytest.mark.fleet(lease_seconds=5)
@@ -50,7 +50,7 @@ def test_lost_replies_and_late_copies_of_a_write_act_once(fleet, log, thread):
     seen, lost, turn = set(), [], itertools.count()
 
     def lose_each_reply_once(request, reply):
-        is_write = b"EVALSHA" in request and request not in seen and not reply.startswith(b"-NOSCRIPT")
+        is_write = b"FCALL" in request and request not in seen and not reply.startswith(b"-")
         if is_write and any(verb in request for verb in (b"open_run", b"submit", b"finish", b"close_run")):
             seen.add(request)
             lost.append(request)
@@ -166,7 +166,9 @@ def test_a_full_redis_refuses_new_work_keeps_results_and_lets_the_run_resume(fle
     with pytest.raises(StorageError, match="out of memory"):
         outcomes.invoke([(step, log, "refused")])
     assert in_turn.get_state(other).values in (None, {})
+    newcomer = faults.start_worker(fleet, "-Q", "spare", wait=False)
     faults.wait_leases(fleet, 1.2)
+    newcomer.wait_until(lambda: newcomer.output().count("'maxmemory'") > 1, "it had tried twice to join")
     log.add("go")
     with pytest.raises(StorageError, match="out of memory"):
         run.result(PATIENCE)
@@ -176,3 +178,22 @@ def test_a_full_redis_refuses_new_work_keeps_results_and_lets_the_run_resume(fle
     client.config_set("maxmemory", 0)
     assert flow.invoke(None, thread) == ["running", "child 2", 100_000]
     assert [log.count(name) for name in ("running", "child 1", "child 2", "x", "refused")] == [1, 0, 1, 1, 0]
+    newcomer.wait_until_ready()
+    assert "Frequent restarts" not in newcomer.output()
+
+
+@pytest.mark.fleet("--client-query-buffer-limit", "4mb")
+def test_large_writes_that_pile_up_may_exceed_what_redis_buffers_for_a_client(fleet):
+    store = RedisStore()
+    store.put(("big",), "first", {})
+    fleet.redis.client.client_pause(200)
+    for put in [later(store.put, ("big",), str(n), {"data": bytes(900_000)}) for n in range(10)]:
+        put.result(PATIENCE)
+    assert len(store.search(("big",), limit=20)) == 11
+
+
+def test_a_batch_that_broke_off_is_not_sent_again(fleet, log, caplog):
+    fleet.redis.client.hset(key(fleet, "stats"), "done tests.flows.faults.locally", "not a number")
+    later(outcomes.invoke, [(faults.locally, log)]).exception(PATIENCE)
+    assert "A batch of writes to Redis failed" in caplog.text
+    assert log.lines() == ["ran"]

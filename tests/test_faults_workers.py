@@ -89,6 +89,7 @@ def test_a_frozen_worker_is_replaced_and_can_record_nothing_when_it_thaws(fleet,
     attempt = log.count("p")  # 2, unless the heir stayed frozen for its lease as well
     assert chunks == [("custom", f"chunk {attempt}"), ("values", f"child {attempt}")]
     assert log.count("child 1") == 0
+    assert "ERROR" not in "".join(worker.output() for worker in fleet.workers)  # being replaced is no failure
     assert len({line for line in log.lines() if line.startswith("key ")}) == 1
 
 

@@ -4,7 +4,10 @@ It carries control messages, events and ordinary Celery tasks. Jobs of ours do n
 script appends each to the stream of the worker that it has chosen.
 """
 
+import contextlib
 import logging
+import time
+from collections.abc import Iterator
 from queue import Empty
 from typing import Any
 
@@ -23,6 +26,16 @@ _REPLY_MS = 60_000
 
 def key_prefix() -> str:
     return Keys(settings.current().namespace)("celery", "")
+
+
+@contextlib.contextmanager
+def _pausing_if_full() -> Iterator[None]:
+    """A worker writes as it joins. Since the connection works, Celery would try again at once and flood the log."""
+    try:
+        yield
+    except redis.OutOfMemoryError:
+        time.sleep(1)
+        raise
 
 
 class Channel(stock.Channel):
@@ -52,6 +65,10 @@ class Channel(stock.Channel):
             logger.error("Dropped a queue entry that is not a Celery message: %r", error)
             raise Empty from None
 
+    def _queue_bind(self, *args: Any) -> None:
+        with _pausing_if_full():
+            super()._queue_bind(*args)  # type: ignore[no-untyped-call]
+
     def _put(self, queue: str, message: Any, **options: Any) -> None:
         super()._put(queue, message, **options)  # type: ignore[no-untyped-call]
         if queue.endswith(".reply.celery.pidbox"):  # whoever asked may have died, and only it knows the queue's expiry
@@ -76,6 +93,10 @@ class Transport(stock.Transport):
     Channel = Channel
     connection_errors = (*stock.Transport.connection_errors, redis.ReadOnlyError)  # the primary has been demoted
     can_parse_url = True  # so that Celery's banner and logs ask `as_uri` where the broker is
+
+    def register_with_event_loop(self, *args: Any) -> None:
+        with _pausing_if_full():
+            super().register_with_event_loop(*args)  # type: ignore[no-untyped-call]
 
     def as_uri(self, *_: Any, **__: Any) -> str:
         return connect.address(settings.current())

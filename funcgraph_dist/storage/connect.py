@@ -151,15 +151,15 @@ def check_server(settings: Settings) -> None:
 def unusable(settings: Settings, error: Exception) -> StorageError:
     # Some errors, such as "unknown command", go on to quote the arguments that were sent.
     cause = str(error).partition("with args")[0].rstrip(". ,")
-    return StorageError(
-        f"Cannot use Redis at {address(settings)}: {cause}. "
-        "Check that it is running, and the address and login in FUNCGRAPH_REDIS_URL."
-    )
+    advice = "Check that it is running, and the address and login in FUNCGRAPH_REDIS_URL."
+    if isinstance(error, redis.OutOfMemoryError):
+        advice = "It is out of memory: raise its maxmemory."
+    return StorageError(f"Cannot use Redis at {address(settings)}: {cause}. {advice}")
 
 
 def _is_lasting(error: redis.RedisError) -> bool:
     """Whether waiting cannot help. A script that broke off has also made some writes, so it must not be sent again."""
-    return isinstance(error, redis.DataError) or str(error).startswith(("WRONGTYPE", "user_script:"))
+    return isinstance(error, redis.DataError) or str(error).startswith("WRONGTYPE") or "user_function:" in str(error)
 
 
 class Patience:

@@ -175,6 +175,11 @@ def wait_for_slow_queue(value):
     return slow_echo(value).result()
 
 
+@task(local=True)
+def locally(log):
+    log.add("ran")
+
+
 @task
 def process_id():
     return os.getpid()
