@@ -19,7 +19,12 @@ from funcgraph_dist.storage import link as links
 
 
 def new_app(transport: str) -> Any:
-    made = Celery("funcgraph_dist", backend="funcgraph_dist.fleet.backend:JournalBackend", set_as_current=False)
+    made = Celery(
+        "funcgraph_dist",
+        backend="funcgraph_dist.fleet.backend:JournalBackend",
+        loader="funcgraph_dist.fleet.loader:Loader",
+        set_as_current=False,
+    )
     made.conf.update(
         broker_url="redis://funcgraph",  # only a label: connections are made from our settings
         broker_transport=transport,
@@ -50,8 +55,6 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
         links.current()
     except (StorageError, ValueError) as error:
         raise SystemExit(str(error)) from None  # Celery would only log any other exception, and go on
-    # At each lost connection Celery warns of a default that the app has set outright.
-    warnings.filterwarnings("ignore", "(?s).*worker_cancel_long_running_tasks_on_connection_loss")
     # A pool named in the settings would win even over `-P prefork`, so the default is put in here.
     command = click.get_current_context(silent=True)
     chosen = command and command.get_parameter_source("pool") is not click.core.ParameterSource.DEFAULT
@@ -59,6 +62,11 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
         sender.pool_cls = Pool
         if not (command and command.params.get("concurrency")) and not app.conf.worker_concurrency:
             sender.concurrency = SYNC_SLOTS
+
+
+def _quieten(**_: Any) -> None:
+    """At each lost connection Celery warns of a default that the app has set. An earlier filter would be overridden."""
+    warnings.filterwarnings("ignore", "(?s).*worker_cancel_long_running_tasks_on_connection_loss")
 
 
 def _forget_connections() -> None:
@@ -71,5 +79,6 @@ def _forget_connections() -> None:
 _labels = itertools.count()
 settings.on_change.append(_forget_connections)
 signals.worker_init.connect(_prepare_worker)
+signals.celeryd_after_setup.connect(_quieten)
 signals.after_setup_logger.connect(logs.add_context)
 signals.after_setup_task_logger.connect(logs.add_context)
