@@ -21,7 +21,7 @@ from funcgraph_dist import RedisStore, ReplayError, SerializationError, entrypoi
 from funcgraph_dist.langgraph import RedisCheckpointSaver
 from tests.bridge import flows
 from tests.bridge.flows import Context, State, chain
-from tests.harness import new_thread, unique, wait_for
+from tests.harness import PATIENCE, new_thread, unique, wait_for
 
 
 def asked(result):
@@ -257,13 +257,13 @@ def test_another_process_takes_over_a_running_node(worker, spawn, log, thread, k
 class SlowSaver(InMemorySaver):
     """Stands for a database. It saves the checkpoint before the first node once that has run, or else after a while."""
 
-    def __init__(self):
+    def __init__(self, seconds):
         super().__init__()
-        self.node_ran, self.saved = threading.Event(), False
+        self.seconds, self.node_ran, self.saved = seconds, threading.Event(), False
 
     def put(self, config, checkpoint, metadata, versions):
         if metadata["step"] == 0:
-            self.saved = not self.node_ran.wait(0.2)
+            self.saved = not self.node_ran.wait(self.seconds)
         return super().put(config, checkpoint, metadata, versions)
 
     async def aput(self, *args):
@@ -272,7 +272,7 @@ class SlowSaver(InMemorySaver):
 
 @pytest.mark.parametrize(("options", "waits"), [({}, True), ({"durability": "async"}, False)])
 def test_a_node_waits_for_its_checkpoint_unless_the_program_says_otherwise(way, thread, options, waits):
-    saver, unsaved = SlowSaver(), chain(lambda state: {"out": 1}, checkpointer=False)
+    saver, unsaved = SlowSaver(0.2 if waits else PATIENCE), chain(lambda state: {"out": 1}, checkpointer=False)
     graph = chain(lambda state: saver.node_ran.set(), unsaved, checkpointer=saver)
     assert way.invoke(graph, {"given": 0}, thread, **options)["out"] == 1
     assert saver.saved == waits
