@@ -15,6 +15,7 @@ BENCHMARKS = {
         "limits",
         "fairness",
         "started_runs",
+        "dormant_runs",
         "durable",
         "footprint",
         "cold_start",

@@ -11,6 +11,7 @@ from funcgraph_dist import (
     entrypoint,
     get_stream_writer,
     interrupt,
+    sleep,
     task,
 )
 
@@ -125,6 +126,11 @@ async def async_fan_out(request):
 @saved
 def then_ask(count):
     return [sum(run_all(("echo", range(count)))), interrupt("go?")]
+
+
+@saved
+def sleeper(seconds):
+    sleep(seconds).result()
 
 
 @saved

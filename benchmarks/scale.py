@@ -65,6 +65,20 @@ def started_runs(_):
         yield Figure("started runs of one call", 500 / seconds(start_and_finish, list(range(500)), 3), "runs/s")
 
 
+def dormant_runs(_):
+    count = 10_000
+    with our_fleet() as fleet:
+        client = fleet.redis.client
+        before = client.info("memory")["used_memory"]
+        for _ in range(count):
+            flows.sleeper.start(3600, new_thread())
+        wait_for(lambda: client.zcard("{funcgraph}:index:sleeping:") == count, 120)
+        yield Figure("Redis memory per sleeping run", (client.info("memory")["used_memory"] - before) / count, "B")
+        yield Figure(
+            f"a worker with {count:,} runs asleep", psutil.Process(fleet.workers[0].pid).num_threads(), "threads"
+        )
+
+
 def durable(_):
     with our_fleet("--appendonly", "yes", "--appendfsync", "always"):
         took = ours(flows.in_sequence, "echo", list(range(200)))
