@@ -49,7 +49,7 @@ class Ledger:
         what = f"an argument of '{task.function.name}'"
         positional = [encode(value, what) for value in args]
         named = {name: encode(value, what) for name, value in kwargs.items()}
-        call = Call(task.function.name, task, lane, task.cache_entry(self.scope.frame, args, kwargs))
+        call = Call(task.function.name, task, lane, task.cache_entry(self.scope, args, kwargs))
         return self._start(call, "call", task.function.identity, positional, named)
 
     def sleep(self, seconds: float) -> SyncAsyncFuture[None]:

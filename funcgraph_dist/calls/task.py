@@ -7,7 +7,6 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from funcgraph_dist import codec, waiting
 from funcgraph_dist.calls import dispatch, policies, registry
 from funcgraph_dist.calls.context import current_scope
-from funcgraph_dist.calls.frame import Frame
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.futures import SyncAsyncFuture
 from funcgraph_dist.calls.jobs import LOCAL_KINDS, Job, Jobs
@@ -120,11 +119,14 @@ class Task(Generic[P, T]):
             kind=kind, queue=queue, task=function.identity, depth=depth, priority=self.priority, gates=gates
         )
 
-    def cache_entry(self, frame: Frame, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    def cache_entry(self, caller: Scope, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        frame = caller.frame
         if frame.cache_space is None or (policy := self.cache_policy or frame.cache_policy) is None:
             return ""
         entry, ttl = policies.cache_entry(policy, self.function.cache_owner, args, kwargs)
-        return f"{frame.cache_space} {entry} {ttl}"
+        # A key_func can give a call its ancestor's key, as in a crawl of pages that link to each other. Waiting for
+        # that one would never end, and no such circle can form among calls of one depth.
+        return f"{frame.cache_space} {entry} {ttl}" + (f":{caller.holder.depth}" if policy.key_func else "")
 
     def attempt(self, job: Job) -> Any:
         spec, journal = job.spec, job.journal

@@ -38,8 +38,8 @@ local function cache_get(space, entry, run)
   return payload
 end
 
--- A call names its cache entry as "space entry ttl".
+-- A call names its cache entry as "space entry ttl", and may add ":depth" to join only calls of its own depth.
 local function cache_of(call)
-  local space, entry, ttl = string.match(call.cache, '^(%S+) (%S+) (%d+)$')
-  return space, entry, tonumber(ttl), key('flight', space .. ':' .. entry)
+  local space, entry, ttl, depth = string.match(call.cache, '^(%S+) (%S+) (%d+)(.*)$')
+  return space, entry, tonumber(ttl), key('flight', space .. ':' .. entry .. depth)
 end
