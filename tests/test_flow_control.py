@@ -19,6 +19,13 @@ def queued(*calls, **config):
     return run
 
 
+def invoked(*calls):
+    """Likewise for a run whose body needs no slot. Read the stream to finish it."""
+    stream = fan.stream(calls, new_thread(), stream_mode="custom")
+    next(stream)
+    return stream
+
+
 def finish(*runs):
     return [run.result(PATIENCE) for run in runs]
 
@@ -130,14 +137,7 @@ def test_embedded_mode_serves_every_queue(embedded, log):
 
 
 def test_queues_priority_and_fairness_on_one_slot(fleet, log):
-    """The runs are invoked, since a started one would wait for the slot too."""
     fleet.start_worker("-c", "1", **ONLY_THESE)
-
-    def invoked(*calls):
-        stream = fan.stream(calls, new_thread(), stream_mode="custom")
-        next(stream)
-        return stream
-
     streams = [invoked(("hold", log))]
     log.wait_for("held")
     streams.append(invoked(("idle", log, "idle"), *[("note", log, number) for number in range(300)]))
@@ -151,6 +151,16 @@ def test_queues_priority_and_fairness_on_one_slot(fleet, log):
     fleet.start_worker("-Q", "gpu", **ONLY_THESE)
     assert [list(stream) for stream in streams] == [[]] * 3
     assert log.count("gpu") == 1
+
+
+def test_urgent_calls_do_not_put_a_small_run_behind_the_backlog_that_they_overtook(fleet, log):
+    fleet.start_worker("-c", "1", **ONLY_THESE)
+    big = invoked(*[("urgent", log, "urgent")] * 100, ("early hold", log), *[("note", log, "big")] * 50)
+    log.wait_for("held")
+    small = invoked(("other", log, "small"))
+    log.add("go")
+    assert [list(big), list(small)] == [[], []]
+    assert log.lines().index("small") - log.lines().index("go") <= 3
 
 
 @pytest.mark.fleet(lease_seconds=2)

@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import psutil
 import pytest
 
 from funcgraph_dist import (
@@ -239,14 +240,20 @@ def test_runs_wait_for_a_worker_and_need_only_one_slot(fleet, log):
     assert (cancelled.status, log.count("body")) == ("cancelled", 0)
 
 
-def test_many_tasks_waiting_for_a_run_leave_room_for_it(fleet, log, thread):
-    """More of them than the 256 at which a worker would take only their children."""
-    fleet.start_worker(**ONLY_THESE)
-    flows.staged.start(log, thread)
-    crowd = flows.crowd.start((400, log, thread), new_thread())
-    log.wait_for("waiting", 254)
+@pytest.mark.fleet(lease_seconds=10)
+def test_tasks_that_wait_for_a_run_are_capped_and_leave_room_for_it(fleet, log):
+    worker = fleet.start_worker("-c", "4", **ONLY_THESE)
+    first, second = new_thread(), new_thread()
+    flows.staged.start(log, first)
+    flows.late_waiter.start((log, first), second)
+    crowd = flows.crowd.start((400, log, second), new_thread())
+    log.wait_for(f"waiting for {second}", 250)
+    flows.patient.start(1, new_thread()).result(PATIENCE)
+    assert psutil.Process(worker.pid).num_threads() < 300
+    log.add("late")
+    log.wait_for(f"waiting for {first}")
     log.add("go")
-    assert crowd.result(PATIENCE / 2) == [STAGES] * 400
+    assert crowd.result(PATIENCE) == [STAGES] * 400
 
 
 def test_a_run_cannot_wait_for_itself(embedded, thread):

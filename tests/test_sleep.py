@@ -1,5 +1,7 @@
 """`sleep`: its deadline is recorded, and a started run gives up its worker for a long one."""
 
+import time
+
 import psutil
 import pytest
 
@@ -13,12 +15,15 @@ LONG = 3.0  # a started run gives up its worker for a little over two seconds or
 def test_long_sleeps_wake_with_their_context_and_repeat_no_chunk(distributed, log):
     naps = [flow.start((log, LONG), new_thread(user="ada"), context=7) for flow in (flows.napping, flows.anapping)]
     nested = [flow.start(LONG, new_thread()) for flow in (flows.nested_nap, flows.anested_nap)]
+    until = flows.nap_until.start(time.time() + LONG, new_thread())
+    slow = flows.slow_to_unwind.start(LONG, new_thread())
     for run in naps:
         slept, settings = run.result(PATIENCE)
         assert (slept >= LONG - 0.001, settings) == (True, (7, "ada"))
         assert [chunk.data for chunk in run.stream("custom")] == ["before", "after"]
         assert [name for chunk in run.stream() for name in chunk.data][:-1] == ["clock", "clock", "read_settings"]
-    assert [run.result(PATIENCE) for run in nested] == ["rested"] * 2
+    assert [run.result(PATIENCE) for run in [*nested, slow]] == ["rested"] * 3
+    assert [chunk.data for chunk in until.stream("custom")] == ["woken", "tidied"]
     assert log.count("body") >= 4
 
 
@@ -71,6 +76,20 @@ def test_a_deadline_passes_while_the_run_is_paused(distributed, thread):
     run_id = flows.cooling_off.attach(thread).id.encode()
     wait_for(lambda: not any(run_id in timer for timer in distributed.redis.client.zrange("{funcgraph}:timers", 0, -1)))
     assert flows.cooling_off.invoke(Command(resume="yes"), thread) is True
+
+
+def test_a_cancelled_sleep_keeps_its_deadline(distributed, thread):
+    def deadlines():
+        timers = distributed.redis.client.zrange("{funcgraph}:timers", 0, -1, withscores=True)
+        return [due for timer, due in timers if timer.startswith(f"call {run.id}".encode())]
+
+    run = flows.dormant.start(3600, thread)
+    first = wait_for(deadlines)
+    run.cancel()
+    wait_for(lambda: not deadlines())
+    flows.dormant.start(None, thread)
+    assert wait_for(deadlines) == first
+    run.cancel()
 
 
 @pytest.mark.parametrize("seconds", [-1, float("nan"), float("inf"), "1", None])

@@ -81,6 +81,8 @@ TASKS = {
         ("hold", hold, {}),
         ("busy", busy, {}),
         ("urgent", note, {"priority": 5}),
+        ("early hold", hold, {"priority": 1}),
+        ("other", note, {}),
         ("idle", note, {"priority": -5}),
         ("gpu", note, {"queue": "gpu"}),
         ("one note", note, {"limit": ONE}),

@@ -191,6 +191,34 @@ async def anapping(arguments):
     return await clock() - began, await read_settings()
 
 
+@durable
+def nap_until(deadline):
+    write = get_stream_writer()
+    try:
+        sleep(deadline - time.time()).result()
+        write("woken")
+    finally:
+        write("tidied")
+
+
+@task
+def leave_a_sleep():
+    sleep(3600)
+
+
+@durable
+def slow_to_unwind(seconds):
+    """Its sleep ends before it has left its worker."""
+    leave_a_sleep().result()
+    timer = sleep(seconds)
+    try:
+        timer.result()
+    except BaseException:
+        time.sleep(seconds + 0.2)
+        raise
+    return "rested"
+
+
 @task
 def nap(seconds):
     began = time.time()
@@ -283,7 +311,7 @@ def invoking(arguments):
 
 @task
 def await_run(log, config):
-    log.add("waiting")
+    log.add(f"waiting for {config}")
     return staged.attach(config).result()
 
 
@@ -291,6 +319,24 @@ def await_run(log, config):
 def crowd(arguments):
     count, *rest = arguments
     return [future.result() for future in [await_run(*rest) for _ in range(count)]]
+
+
+@task(priority=-1)
+def last_in_line():
+    """Starts only when the worker will take nothing else."""
+
+
+@durable
+def patient(_):
+    return last_in_line().result()
+
+
+@durable
+def late_waiter(arguments):
+    """Needs the very task that a crowd is waiting for it in."""
+    log, other = arguments
+    wait_for(lambda: log.count("late"))
+    return await_run(log, other).result()
 
 
 @durable
