@@ -17,7 +17,7 @@ from langgraph.config import get_config
 
 from funcgraph_dist import waiting
 from funcgraph_dist.calls.context import CURRENT
-from funcgraph_dist.langgraph import private
+from funcgraph_dist.langgraph import private, refusals
 from funcgraph_dist.langgraph.scopes import InnerNodeScope, NodeScope, RootNodeScope
 
 
@@ -105,23 +105,25 @@ def _may_wait() -> bool:
     return bool(node and node.scope and asyncio._get_running_loop())
 
 
-def _ending(run_id: UUID) -> NodeScope | None:
+def _ending(run_id: UUID, returned: Any) -> NodeScope | None:
     node = _live_node()
     if node is None or node.run_id != run_id:
         return None
     with node.lock:  # a cancelled node's thread may be opening its scope just now
         scope = node.scope
         node.ended, node.state, node.scope = True, None, None
+    if scope is None:  # a scope checks this itself, since it has to be ended either way
+        refusals.check(returned)
     return scope
 
 
 def _fail(error: BaseException | None, *, run_id: UUID, returned: Any = None, **_: Any) -> None:
-    if scope := _ending(run_id):
+    if scope := _ending(run_id, returned):
         scope.end(error, returned)
 
 
 async def _afail(error: BaseException | None, *, run_id: UUID, returned: Any = None, **_: Any) -> None:
-    if scope := _ending(run_id):
+    if scope := _ending(run_id, returned):
         await (waiting.bridged if scope.loop else asyncio.to_thread)(scope.end, error, returned)
 
 

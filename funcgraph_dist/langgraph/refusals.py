@@ -1,13 +1,14 @@
-"""Refuses our policies, savers and caches where LangGraph would take them, and fail later or not at all."""
+"""Refuses our policies, savers, caches and return values where LangGraph would take them, and fail later or not at all."""
 
 from collections.abc import Callable
 from typing import Any
 
 import wrapt
 
+from funcgraph_dist.func.entrypoint import entrypoint
 from funcgraph_dist.storage.cache import RedisCache
 from funcgraph_dist.storage.saver import RedisSaver
-from funcgraph_dist.types import CachePolicy, RetryPolicy, TimeoutPolicy
+from funcgraph_dist.types import CachePolicy, Command, RetryPolicy, TimeoutPolicy
 
 _INSTEAD = {
     RetryPolicy: "RetryPolicy from langgraph.types",
@@ -15,18 +16,24 @@ _INSTEAD = {
     TimeoutPolicy: "TimeoutPolicy from langgraph.types",
     RedisSaver: "RedisCheckpointSaver from funcgraph_dist.langgraph, or a saver from langgraph.checkpoint",
     RedisCache: "a cache from langgraph.cache",
+    Command: "Command from langgraph.types",
+    entrypoint.final: "entrypoint from langgraph.func",
 }
+
+
+def check(argument: Any) -> None:
+    for value in argument if type(argument) in (list, tuple) else (argument,):
+        for kind, instead in _INSTEAD.items():
+            if isinstance(value, kind):
+                raise TypeError(
+                    f"LangGraph cannot use the {type(value).__qualname__} of funcgraph_dist. "
+                    f"Change the import: use {instead}."
+                )
 
 
 def _checked(function: Callable[..., Any], instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for argument in (*args, *kwargs.values()):
-        for value in argument if type(argument) in (list, tuple) else (argument,):
-            for kind, instead in _INSTEAD.items():
-                if isinstance(value, kind):
-                    raise TypeError(
-                        f"LangGraph cannot use the {type(value).__name__} of funcgraph_dist. "
-                        f"Change the import: use {instead}."
-                    )
+        check(argument)
     return function(*args, **kwargs)
 
 

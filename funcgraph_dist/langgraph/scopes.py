@@ -102,6 +102,7 @@ class NodeScope(Scope):
         # An interrupt or a Command of LangGraph's own is no failure, and the node's calls go on.
         bubbling = isinstance(raised, GraphBubbleUp) and not isinstance(raised, Paused)
         try:
+            refusals.check(returned)
             if name := self._future_in(returned):
                 raise TypeError(
                     f"The node '{self.name}', or a tool in it, returned a future of '{name}'. Return its `.result()`, "
