@@ -77,6 +77,19 @@ def test_workers_queues_and_version_skew(fleet, log):
     assert "has missed its lease" in " ".join(funcgraph("show", run.id).stdout for run in runs)
 
 
+@pytest.mark.fleet(lease_seconds=0.5)
+def test_a_run_whose_coordinator_was_killed_says_so(fleet, thread, log):
+    name = thread["configurable"]["thread_id"]
+    with Process() as run:
+        command = ["run", "tests.flows.cli:held", json.dumps(log.path), "--thread", name]
+        run.launch([sys.executable, "-m", "funcgraph_dist.cli", *command])
+        run.wait_until(lambda: as_json("workers")["queues"], "its call was queued")
+    # Nobody is left to reap it, until listing runs makes this process one of the fleet.
+    wait_for(lambda: "the process that invoked it, which has missed" in as_json("show", name)["waiting_for"][0])
+    wait_for(lambda: as_json("runs", "--status", "abandoned")["runs"])
+    assert as_json("show", name)["waiting_for"] == ["a retry: the process that invoked it is gone"]
+
+
 def test_dev_reloads_its_worker_and_ctrl_c_stops_everything(embedded):
     command = [sys.executable, "-m", "funcgraph_dist.cli", "dev", "app", "--port", "0", "--json"]
     with Process() as dev, Process() as second:

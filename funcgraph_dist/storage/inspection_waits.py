@@ -56,8 +56,10 @@ def add_waits(reader: Reader, run: RunView) -> None:
 def _of_run(run: RunView, fleet: FleetView, open_children: Counter[str | None]) -> list[str]:
     if run.status == "paused":
         return [f"an answer to {count_of(len(run.record.get('pending', '').split()), 'question')}"]
-    if run.status == "abandoned" or ("owner" in run.record and run.record["owner"] not in fleet.live):
+    if run.status == "abandoned":
         return ["a retry: the process that invoked it is gone"]
+    if "owner" in run.record and run.record["owner"] not in fleet.live:  # it may only be starved of the GIL
+        return ["the process that invoked it, which has missed its lease: if that is gone, retry the run"]
     if run.status not in ACTIVE:
         return []
     reasons = [run.carrier.waiting_for] if run.carrier and run.carrier.waiting_for and run.status == "running" else []
