@@ -243,17 +243,19 @@ def test_runs_wait_for_a_worker_and_need_only_one_slot(fleet, log):
 @pytest.mark.fleet(lease_seconds=10)
 def test_tasks_that_wait_for_a_run_are_capped_and_leave_room_for_it(fleet, log):
     worker = fleet.start_worker("-c", "4", **ONLY_THESE)
-    first, second = new_thread(), new_thread()
+    first, second, third = new_thread(), new_thread(), new_thread()
     flows.staged.start(log, first)
-    flows.late_waiter.start((log, first), second)
-    crowd = flows.crowd.start((400, log, second), new_thread())
-    log.wait_for(f"waiting for {second}", 250)
+    flows.late_waiter.start((log, second), third)
+    crowd = flows.crowd.start((400, log, third), new_thread())
+    log.wait_for(f"waiting for {third}", 250)
     flows.patient.start(1, new_thread()).result(PATIENCE)
     assert psutil.Process(worker.pid).num_threads() < 300
+    held_back = flows.crowd.start((1, log, first), second)  # until the crowd comes to depend on it
+    next(chunk for chunk in held_back.stream("tasks") if chunk.data["name"] == "await_run")
     log.add("late")
     log.wait_for(f"waiting for {first}")
     log.add("go")
-    assert crowd.result(PATIENCE) == [STAGES] * 400
+    assert crowd.result(PATIENCE) == [[STAGES]] * 400
 
 
 def test_a_run_cannot_wait_for_itself(embedded, thread):
