@@ -132,7 +132,7 @@ def test_malformed_input_names_the_cause(embedded, data, message):
     [
         ("flows.py", "1", "as in shop.orders:checkout"),
         ("no_such_module:flow", "1", "There is no module 'no_such_module'"),
-        ("tests.flows.cli:double", "1", "It has: inner, unsaved, echo"),
+        ("tests.flows.cli:double", "1", "It has: crowd, inner, unsaved"),
         ("tests.flows.cli:echo", "@missing.json", "Cannot read 'missing.json'"),
         ("tests.flows.cli:echo", "null", "nothing to resume"),
     ],

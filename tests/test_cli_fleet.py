@@ -77,6 +77,14 @@ def test_workers_queues_and_version_skew(fleet, log):
     assert "has missed its lease" in " ".join(funcgraph("show", run.id).stdout for run in runs)
 
 
+@pytest.mark.fleet(lease_seconds=10)
+def test_show_says_when_a_worker_has_too_many_waiting_attempts(fleet, thread):
+    fleet.start_worker(include=["tests.flows.cli"])
+    run = flows.crowd.start(400, thread)
+    reason = "waiting for room on a worker: too many attempts of needs_unserved are waiting"
+    wait_for(lambda: reason in " ".join(as_json("show", run.id, "--limit", 1)["waiting_for"]))
+
+
 @pytest.mark.fleet(lease_seconds=0.5)
 def test_a_run_whose_coordinator_was_killed_says_so(fleet, thread, log):
     name = thread["configurable"]["thread_id"]

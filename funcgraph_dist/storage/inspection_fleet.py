@@ -25,6 +25,7 @@ class WorkerView:
     tasks: list[str]  # entrypoints too
     slots: dict[str, int]  # by kind: "sync" and "async"
     busy: dict[str, int]
+    full: list[str]  # "depth rank task" of the calls that it takes no more of, since so many of them wait there
 
     @property
     def status(self) -> str:
@@ -106,6 +107,7 @@ def _worker(record: dict[str, Any], tasks: set[bytes], *, live: bool) -> WorkerV
         tasks=sorted(task.decode() for task in tasks),
         slots={kind: slots.get(kind, 0) for kind in ("sync", "async")},
         busy={kind: busy.get(kind, 0) for kind in ("sync", "async")},
+        full=sorted(floors.get("full", ())),
     )
 
 

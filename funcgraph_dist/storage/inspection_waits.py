@@ -39,7 +39,7 @@ def add_waits(reader: Reader, run: RunView) -> None:
         if run.record.get("over"):
             return "its cancellation"
         if call.status == "queued":
-            return in_lane(state["lane"], suspect=state.get("deaths", 0) >= 2)
+            return in_lane(state["lane"], state.get("rank", 0), suspect=state.get("deaths", 0) >= 2)
         if call.status == "delayed":
             return "its next attempt" if call.kind == "call" else "the end of a sleep"
         if call.status == "joined":
@@ -77,7 +77,7 @@ def _of_run(run: RunView, fleet: FleetView, open_children: Counter[str | None]) 
     return reasons or ["its own body, which is running and has no call open"]
 
 
-def _in_lane(reader: Reader, fleet: FleetView, text: str, *, suspect: bool) -> str:
+def _in_lane(reader: Reader, fleet: FleetView, text: str, rank: int, *, suspect: bool) -> str:
     lane = read_lane(text)
     queue, task, kind = lane["queue"], lane["task"], lane["kind"]
     is_local = kind.startswith("local")
@@ -91,6 +91,8 @@ def _in_lane(reader: Reader, fleet: FleetView, text: str, *, suspect: bool) -> s
     takers = [worker for worker in fleet.takers(queue, task) if not worker.draining]
     if not takers:
         return f"a new worker on the queue {queue!r}: those that have {task!r} are shutting down"
+    if all(f"{lane['depth']} {rank} {task}" in worker.full for worker in takers):
+        return f"room on a worker: too many attempts of {short_name(task)} are waiting already. Add workers"
     if suspect:
         return "a worker that runs no other call suspected of killing workers"
     busy, slots = sum(each.busy[kind] for each in takers), sum(each.slots[kind] for each in takers)

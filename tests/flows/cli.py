@@ -91,6 +91,16 @@ def holds_a_child(path):
     return hold(path).result()
 
 
+@task
+def needs_unserved():
+    return unserved().result()
+
+
+@entrypoint(checkpointer=RedisSaver())
+def crowd(size):
+    return [future.result() for future in [needs_unserved() for _ in range(size)]]
+
+
 @entrypoint()
 def inner(n):
     return double(n).result()
