@@ -259,3 +259,45 @@ def test_stop_iteration_from_a_task_does_not_pass_for_a_result(twice):
             await fail(StopIteration("x"))
 
     twice(body)
+
+
+def test_asyncio_as_completed_keeps_its_order_though_the_calls_complete_before_it_begins(twice, log):
+    async def body():
+        futures = [held(log, "slow"), echo("fast")]
+        await asyncio.sleep(0.02)
+        results = []
+        for each in asyncio.as_completed(futures):
+            results.append(await each)
+            log.add("free slow")
+        return results
+
+    assert twice(body) == ["fast", "slow#1"]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [lambda futures: cf.wait(futures, return_when=cf.FIRST_COMPLETED).done, lambda each: {next(cf.as_completed(each))}],
+    ids=["wait", "as_completed"],
+)
+def test_callbacks_do_not_change_the_winner(first, twice, log):
+    def body():
+        futures = [held(log, "slow"), echo("fast")]
+        for future in futures:
+            future.add_done_callback(lambda _: None)
+        time.sleep(0.02)  # on replay, both could complete meanwhile
+        done = first(futures)
+        log.add("free slow")
+        return [each.result() for each in done]
+
+    assert twice(body) == ["fast"]
+
+
+def test_timeout_on_a_sync_body_s_own_loop_happens_again(twice, log):
+    async def inner():
+        try:
+            return await asyncio.wait_for(held(log, "slow"), 0.05)
+        except TimeoutError:
+            log.add("free slow")
+            return "late"
+
+    assert twice(lambda: asyncio.run(inner())) == "late"

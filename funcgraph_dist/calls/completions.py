@@ -6,20 +6,22 @@ Outcomes are released one at a time, in the order that Redis numbered them, and 
 import asyncio
 import contextlib
 import heapq
+import itertools
 import logging
 import math
 import queue
 import sys
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import waiting
 from funcgraph_dist.calls.barriers import Barriers
 from funcgraph_dist.calls.futures import Call, SyncAsyncFuture
-from funcgraph_dist.calls.pausing import is_pause
+from funcgraph_dist.calls.pausing import Paused, awaiters, is_pause
 from funcgraph_dist.calls.pump import Pump
 
 if TYPE_CHECKING:
@@ -38,15 +40,18 @@ class Completions:
         self.latest = 0  # the order of the latest outcome released
         self.unwinding = False  # from a pause until the caller's loop has come to rest
         self.failing = 0  # likewise, the order of a failure
-        self.in_callbacks = 0
+        self.in_callbacks = 0  # or nested entrypoints. Either may make a call, which the caller's end has to wait for
+        self.in_background = False  # whether a thread releases outcomes while the caller is not waiting
         self._ledger = ledger
         self._scope = ledger.scope
         self._pump = None if loop is None else Pump(self, ledger, loop)
         self._thread = threading.get_ident()
         self._arrivals: deque[_Entry] = deque()  # the listener appends without the lock
         self._heap: list[_Entry] = []
+        self._late: list[tuple[int, int, Callable[[], object]]] = []
+        self._tickets = itertools.count()
         self._bells: set[queue.SimpleQueue[None]] = set()
-        self._background = False
+        self._pausing: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
 
     def on_own_loop(self) -> bool:
         return self.loop is not None and threading.get_ident() == self._thread
@@ -97,8 +102,10 @@ class Completions:
             self._ledger.read_outcome(future)
             if self._pump and future.error is not None:
                 self.failing = order
+                if isinstance(future.error, Paused):
+                    self._pausing.update(awaiters(future))
             future.settle()
-            self.in_callbacks += 1  # a callback may make a call, which the caller's end has to wait for
+            self.in_callbacks += 1
         try:
             future.run_callbacks()
         finally:
@@ -106,6 +113,28 @@ class Completions:
                 self.in_callbacks -= 1
         self.wake_threads()
         return True
+
+    def release_out_of_turn(self, future: SyncAsyncFuture[Any]) -> None:
+        """For a blocking call in an async caller. The pump cannot release it, since the loop may be what is blocked."""
+        self._block(lambda: future.call.n not in self._ledger.open, math.inf, may_idle=False)
+        with self.lock:
+            if not future.is_settled():
+                future.call.withdrawn = True
+                self._ledger.read_outcome(future)
+                future.settle()
+        self.wake()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Keep the caller from ending or pausing meanwhile."""
+        with self.lock:
+            self.in_callbacks += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.in_callbacks -= 1
+            self.wake()
 
     def miss(self, branch: int) -> None:
         """The caller found a call of this branch unfinished; -1 stands for a wait on several."""
@@ -121,6 +150,16 @@ class Completions:
         if self._pump:
             self.unwinding = True
             self._pump.ring()
+            self.hand_pause()
+
+    def hand_pause(self) -> None:
+        """The current asyncio task is being given a pause, and so will those be that await it."""
+        if self.on_own_loop() and (task := asyncio.current_task()):
+            self._pausing.update([task, *awaiters(task)])
+
+    def has_pause(self) -> bool:
+        """Whether the current asyncio task was given a pause, which `return_exceptions=True` makes a mere value."""
+        return bool(self._pausing) and self.on_own_loop() and asyncio.current_task() in self._pausing
 
     def is_unwinding(self) -> bool:
         """What the caller gives up because a pause is passing through it is no part of its path."""
@@ -138,13 +177,13 @@ class Completions:
             self._ledger.restart_dormant()
         self.wake()
 
-    def _advance(self, done: Callable[[], bool]) -> bool:
+    def advance(self, done: Callable[[], bool]) -> bool:
         while not self._pump and self.release(unless=done):
             pass
         return done()
 
     def poll(self, done: Callable[[], bool], branch: int) -> bool:
-        if self._advance(done):
+        if self.advance(done):
             return True
         if not self._pump:
             self._scope.check()
@@ -153,7 +192,7 @@ class Completions:
 
     def wait(self, done: Callable[[], bool], timeout: float | None, branch: int = -1) -> bool:
         """Block this thread until `done()`. `branch` is that of the call, when it waits for just one."""
-        if self._advance(done):
+        if self.advance(done):
             return True
         if self.on_own_loop() or self._scope.holder.would_block_loop():
             raise asyncio.InvalidStateError(
@@ -173,7 +212,7 @@ class Completions:
         try:
             while True:
                 self._bells.add(bell)  # before looking, so that an outcome which arrives meanwhile rings it
-                if self._advance(done):
+                if self.advance(done):
                     return True
                 if may_idle and deadline == math.inf and not self._pump:
                     self._ledger.consider_sleeping()
@@ -193,6 +232,18 @@ class Completions:
             self.pass_barriers()
             self.wait(finished, None)
 
+    def call_in_order(self, order: int, callback: Callable[[], object]) -> None:
+        """Schedule a callback on a finished future. `as_completed` yields as these are called, so they are sorted."""
+        assert self.loop
+        with self.lock:
+            heapq.heappush(self._late, (order, next(self._tickets), callback))
+        self.loop.call_soon_threadsafe(self._call_earliest)
+
+    def _call_earliest(self) -> None:
+        with self.lock:
+            callback = heapq.heappop(self._late)[2]
+        callback()
+
     def watch(self, change: int) -> None:
         """A pending future has gained its first callback, or lost its last."""
         if self._pump:
@@ -202,8 +253,8 @@ class Completions:
 
     def release_in_background(self) -> None:
         """A caller that relies on callbacks may never wait here, so a thread does so on its behalf."""
-        if not self._background and not self._pump:
-            self._background = True
+        if not self.in_background and not self._pump:
+            self.in_background = True
             waiting.in_thread(self._release_until_closed, "funcgraph-callbacks")
 
     def _release_until_closed(self) -> None:

@@ -60,7 +60,6 @@ class SyncAsyncFuture(Future[T]):
     def __init__(self, ledger: "Ledger", call: Call) -> None:
         self.ledger = ledger
         self.call = call
-        self._condition = ledger.completions.lock  # type: ignore[assignment]
         if ledger.completions.on_own_loop():
             self._asyncio_future_blocking = False
 
@@ -92,8 +91,10 @@ class SyncAsyncFuture(Future[T]):
         if self._state == _CANCELLED:
             raise self._make_cancelled_error()
         # A pause is no failure to fall back from. But asyncio passes it on only if it is returned.
-        if isinstance(self.error, Paused) and asyncio._get_running_loop() is None:
-            raise self.error
+        if isinstance(self.error, Paused):
+            if asyncio._get_running_loop() is None:
+                raise self.error
+            self.ledger.completions.hand_pause()
         return self.error
 
     def result(self, timeout: float | None = None) -> T:
@@ -151,7 +152,7 @@ class SyncAsyncFuture(Future[T]):
             context = contextvars.copy_context()
             if self._asyncio_future_blocking is None:
                 context.run(branches.fork)  # which thread runs it is a matter of timing
-        with self._condition:
+        with self.ledger.completions.lock:
             if self._state == _PENDING:
                 self._callbacks += ((fn, context),)
                 if len(self._callbacks) == 1:
@@ -160,7 +161,7 @@ class SyncAsyncFuture(Future[T]):
         if self._asyncio_future_blocking is None:
             self._run_callback(fn, context)
         else:
-            self.get_loop().call_soon_threadsafe(fn, self, context=context)
+            self.ledger.completions.call_in_order(self.call.order, lambda: context.run(fn, self))
 
     def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
         kept = tuple(each for each in self._callbacks if each[0] != fn)
@@ -184,11 +185,21 @@ class SyncAsyncFuture(Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._asyncio_future_blocking is None:
-            return (yield from asyncio.wrap_future(self).__await__())
+            try:
+                return (yield from asyncio.wrap_future(self).__await__())
+            except asyncio.CancelledError:  # as by a timeout
+                if self._state == _PENDING:
+                    self.ledger.completions.miss(self.call.branch)
+                raise
         if self._state == _PENDING:
             self._asyncio_future_blocking = True
             yield self
         return self.result()
+
+    @property
+    def _condition(self) -> Any:  # type: ignore[override]
+        completions = self.ledger.completions
+        return _PollingLock(self) if completions.in_background else completions.lock
 
     @property
     def _waiters(self) -> "_Waiters":  # type: ignore[override]
@@ -202,6 +213,27 @@ class SyncAsyncFuture(Future[T]):
 
     def __repr__(self) -> str:
         return f"<SyncAsyncFuture of {self.call.name!r}, {self._state.lower()}>"
+
+
+class _PollingLock:
+    """`concurrent.futures` takes this to see whether a future is done.
+
+    With outcomes released in the background that is a matter of timing, so each look is recorded as a `done()` is.
+    """
+
+    def __init__(self, future: SyncAsyncFuture[Any]) -> None:
+        self._future = future
+        self._completions = future.ledger.completions
+
+    def acquire(self) -> None:
+        self._completions.lock.acquire()
+        if not self._completions.advance(self._future.is_settled):
+            self._completions.miss(self._future.call.branch)
+
+    def release(self, *_: object) -> None:
+        self._completions.lock.release()
+
+    __enter__, __exit__ = acquire, release
 
 
 class _Waiters(list[Any]):

@@ -12,35 +12,48 @@ from funcgraph_dist.storage import records
 
 if TYPE_CHECKING:
     from funcgraph_dist.calls.ledger import Ledger
+    from funcgraph_dist.calls.scope import Scope
+
+
+def refuse_to_block(caller: "Scope | None") -> None:
+    """A worker's async tasks share one loop, so those of a nested entrypoint could not run while it was blocked."""
+    if caller and caller.holder.would_block_loop() and not waiting.on_loop():
+        raise asyncio.InvalidStateError(
+            f"'{caller.name}' would block the event loop by running an entrypoint. Use ainvoke, astream or abatch."
+        )
 
 
 def nest(ledger: "Ledger", identity: str, data: bytes, run: Callable[[str, bool], Any]) -> Any:
     """`run` is given the name of its record, and whether it has run before."""
-    journal = ledger.scope.journal
+    journal, completions = ledger.scope.journal, ledger.completions
+    refuse_to_block(ledger.scope)
     name, spec, record = ledger.enter("nested", identity, data)
-    if ledger.completions.on_own_loop() and not waiting.on_loop():  # nothing can be released while the loop is blocked
-        return run(name, record is not None)
     future: SyncAsyncFuture[Any] = SyncAsyncFuture(ledger, Call(records.short_name(identity), None, "", ""))
     future.bind(name, spec.branch)
     if not (record and ledger.give_recorded(future, record)):
-        try:
-            future.keep(value := run(name, record is not None), None)
-        except asyncio.CancelledError:
-            future.cancel()
-            raise
-        except (Exception, Paused) as error:
-            if ledger.scope.error or (isinstance(error, Paused) and not error.questions):
-                raise
-            future.keep(None, error)
-            if isinstance(error, Paused):
-                outcome = "paused", records.pack(error.questions)
-            else:
-                outcome = "failed", journal.stow(codec.dumps_error(error))
-        else:
+        with completions.working():
             try:
-                outcome = "done", journal.stow(codec.dumps(value))
-            except SerializationError:  # allowed without a checkpointer
-                return value
-        ledger.open[future.call.n] = future
-        journal.write("conclude", name, *outcome)
-    return waiting.await_(future) if waiting.on_loop() else future.result()
+                future.keep(value := run(name, record is not None), None)
+            except asyncio.CancelledError:
+                future.cancel()
+                raise
+            except (Exception, Paused) as error:
+                if ledger.scope.error or (isinstance(error, Paused) and not error.questions):
+                    raise
+                future.keep(None, error)
+                if isinstance(error, Paused):
+                    outcome = "paused", records.pack(error.questions)
+                else:
+                    outcome = "failed", journal.stow(codec.dumps_error(error))
+            else:
+                try:
+                    outcome = "done", journal.stow(codec.dumps(value))
+                except SerializationError:  # allowed without a checkpointer
+                    return value
+            ledger.open[future.call.n] = future
+            journal.write("conclude", name, *outcome)
+    if waiting.on_loop():
+        return waiting.await_(future)
+    if completions.loop:
+        completions.release_out_of_turn(future)
+    return future.result()

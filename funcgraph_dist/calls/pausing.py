@@ -1,6 +1,8 @@
 """The signal that unwinds a caller which has to wait for an answer, and reading it out of exception chains."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from funcgraph_dist.storage.records import Question
 
@@ -39,3 +41,18 @@ def chain(error: BaseException) -> Iterator[BaseException]:
                 link.__context__,
                 *(link.exceptions if isinstance(link, BaseExceptionGroup) else ()),
             ]
+
+
+def awaiters(future: Any) -> Iterator[asyncio.Task[Any]]:
+    """The asyncio tasks that await a future: directly, through `gather` or `shield`, or through each other.
+
+    asyncio has no public way to ask. A task's callback is its own method; the other two close over their own future.
+    """
+    for callback, _ in future._callbacks or ():
+        if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
+            yield task
+            yield from awaiters(task)
+        elif getattr(callback, "__module__", None) == "asyncio.tasks":
+            for name, cell in zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True):
+                if name == "outer":
+                    yield from awaiters(cell.cell_contents)
