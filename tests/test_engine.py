@@ -18,6 +18,7 @@ from funcgraph_dist import (
     Pregel,
     PregelNode,
     RedisSaver,
+    ReplayError,
     entrypoint,
 )
 from tests.flows.basic import Declined, aecho, ask, echo
@@ -80,6 +81,16 @@ def test_a_node_that_finished_does_not_run_again(distributed, log, thread, stop)
         graph.invoke(0, thread)
     assert [(task.name, task.result) for task in graph.get_state(thread).tasks] == [("left", {"b": 1}), ("right", None)]
     assert graph.invoke(Command(resume="yes") if stop == "pause" else None, thread) == (1, "yes")
+
+
+def test_a_thread_whose_next_node_is_gone_says_so_and_keeps_its_question(distributed, thread):
+    graph = diamond(abs, lambda _: ask("?").result(), checkpointer=RedisSaver())
+    graph.invoke(-1, thread)
+    graph.nodes["other"] = graph.nodes.pop("right")
+    with pytest.raises(ReplayError, match="node 'right'"):
+        graph.invoke(Command(resume=2), thread)
+    graph.nodes["right"] = graph.nodes.pop("other")
+    assert graph.invoke(Command(resume=3), thread) == (1, 3)
 
 
 def test_an_update_as_one_node_triggers_the_next(distributed, thread):

@@ -9,6 +9,7 @@ from funcgraph_dist import (
     Command,
     InMemorySaver,
     RedisSaver,
+    ReplayError,
     RunCancelledError,
     ThreadBusyError,
     entrypoint,
@@ -115,8 +116,10 @@ def test_an_old_checkpoint_can_be_forked_or_run_again(distributed, via, log, thr
 @pytest.mark.parametrize("checkpoint_id", ["latest", "00000000-0000-0000-0000-000000000000", str(uuid4())], ids="abc")
 def test_an_unknown_checkpoint_is_refused(distributed, thread, checkpoint_id):
     total.invoke(1, thread)
-    with pytest.raises(ValueError, match="get_state_history"):
-        total.invoke(5, {"configurable": {"thread_id": id_of(thread), "checkpoint_id": checkpoint_id}})
+    config = {"configurable": {"thread_id": id_of(thread), "checkpoint_id": checkpoint_id}}
+    for use in (lambda: total.invoke(5, config), lambda: list(total.get_state_history(config))):
+        with pytest.raises(ValueError, match="get_state_history"):
+            use()
     assert total.invoke(0, thread) == "was 1"
 
 
@@ -203,6 +206,21 @@ def test_a_run_without_a_checkpointer_leaves_only_keys_that_expire(distributed):
     lives = [client.ttl(key) for key in client.scan_iter(f"*{run_id}*", 1000)]
     assert lives
     assert all(0 < seconds <= 3600 for seconds in lives)
+
+
+def test_a_renamed_entrypoint_resumes_only_when_told_that_it_is_the_same(distributed, log, thread):
+    def before(word):
+        return logged(log, word).result(), interrupt("?")
+
+    def after(word):
+        return before(word)
+
+    entrypoint(checkpointer=SAVER)(before).invoke("once", thread)
+    renamed = entrypoint(checkpointer=SAVER)(after)
+    with pytest.raises(ReplayError, match=r"run by 'before'.*resumed by 'after'"):
+        renamed.invoke(Command(resume=7), thread)
+    assert renamed.invoke(Command(resume=7), thread | {"on_replay_mismatch": "reuse"}) == ("once", 7)
+    assert log.lines() == ["once"]
 
 
 def test_a_fork_that_pauses_is_answered_with_the_config_that_made_it(distributed, thread):

@@ -1,6 +1,7 @@
 """`stream()` and `astream()` of a run that this process coordinates."""
 
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -60,6 +61,20 @@ def test_a_stream_ends_at_a_question_and_resumes_without_repeats(distributed, vi
     first, pause = via(asking).stream(1, thread)
     assert (first, pause) == ({"echo": 1}, {"__interrupt__": asking.get_state(thread).interrupts})
     assert list(via(asking).stream(Command(resume=5), thread)) == [{"echo": 5}, {"asking": 6}]
+
+
+def test_a_question_can_be_answered_as_soon_as_its_chunk_is_read(distributed, log, thread):
+    @entrypoint(checkpointer=RedisSaver())
+    async def flow(_):
+        straggler = held(log, 0)
+        await asyncio.to_thread(log.wait_for, "held")
+        straggler.cancel()  # a sync task goes on regardless, which holds up the pause
+        threading.Timer(0.2, log.add, ["go"]).start()
+        return interrupt("?")
+
+    with contextlib.closing(flow.stream(0, thread)) as chunks:
+        next(chunk for chunk in chunks if "__interrupt__" in chunk)
+    assert flow.invoke(Command(resume="yes"), thread) == "yes"
 
 
 def test_version_2_gives_typed_parts(distributed, thread):

@@ -58,9 +58,12 @@ class Invocation:
 
         try:
             for page in streams.pages(journal, self.events, is_over, ask_always=True):
-                ends = [at for at, event in enumerate(page) if event.kind == "end"]
-                yield from self._read(chunks, page[: ends[0]] if ends else page)
-                if ends:
+                end, question = _index(page, "end"), _index(page, "interrupt")
+                yield from self._read(chunks, page[: min(question, end)])
+                if question < end:  # its reader may leave and answer at once, so the pause must be recorded first
+                    waiting.wait(future)
+                    yield from self._read(chunks, page[question:end])
+                if end < len(page):
                     break
             waiting.wait(future)
         except BaseException as cause:
@@ -77,6 +80,10 @@ class Invocation:
         if run and run.get("events", 0) > seen and not events.read(self.journal, seen):
             raise too_old(self.journal, seen)
         return not run or run.get("events", 0) <= seen
+
+
+def _index(page: list[Event], kind: str) -> int:
+    return next((at for at, event in enumerate(page) if event.kind == kind), len(page))
 
 
 class Coordinated(Invocation):

@@ -39,7 +39,7 @@ def history(
 ) -> Generator[StateSnapshot, None, None]:
     if limit is not None:
         check_count(limit, "limit", 0, 2**63)
-    if wanted := config[CONF].get("checkpoint_id"):
+    if (wanted := config[CONF].get("checkpoint_id")) and checkpoints.load(thread, wanted):
         low, high = checkpoints.number_of(wanted), checkpoints.number_of(wanted) + 1
     else:
         low, high = 0, int(thread.get(["count"])[0] or 0)

@@ -9,7 +9,7 @@ from funcgraph_dist import waiting
 from funcgraph_dist.calls.holder import Holder
 from funcgraph_dist.calls.log import Log
 from funcgraph_dist.calls.pausing import Paused
-from funcgraph_dist.errors import GraphRecursionError
+from funcgraph_dist.errors import GraphRecursionError, ReplayError
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.pregel.config import RECURSION_LIMIT, pointer
 from funcgraph_dist.pregel.execution import NodeRun, node_scope
@@ -77,7 +77,7 @@ class Supersteps:
         for _ in range(limit):
             if not self.current.next:
                 break
-            writes = self._execute([NodeRun(self, name) for name in self.current.next])
+            writes = self._execute([NodeRun(self, name) for name in self._due()])
             self._move(advance(self.graph, self.current, writes, "loop"), [name for each in writes for name in each])
             self.replay = self.replay and bool(self.name)  # a nested graph replays from its start
         if self.current.next:
@@ -86,6 +86,18 @@ class Supersteps:
                 "raise recursion_limit in the config."
             )
         return select(self.current.values, self.graph.output_channels)
+
+    def _due(self) -> list[str]:
+        """The checkpoint may have been written by other code. An only node may since have been renamed."""
+        nodes, due = self.graph.nodes, self.current.next
+        if len(nodes) == len(due) == 1:
+            return list(nodes)
+        if lost := [name for name in due if name not in nodes]:
+            raise ReplayError(
+                f"The thread was about to run the node {lost[0]!r}, which '{self.graph.name}' no longer has. "
+                "Put the node back, or give the thread new input."
+            )
+        return due
 
     def _execute(self, nodes: list[NodeRun]) -> list[dict[str, Value]]:
         if len(nodes) == 1:
