@@ -8,7 +8,7 @@ from funcgraph_dist import CachePolicy, InMemoryCache, RedisCache, RedisSaver, S
 from tests.flows import policies as tasks
 from tests.flows.basic import Declined, echo
 from tests.forms import both_forms
-from tests.harness import run_python, wait_for
+from tests.harness import PATIENCE, run_python, wait_for
 
 CACHE = RedisCache()
 
@@ -56,6 +56,11 @@ def test_an_inherited_key_func_that_fails_names_the_task(distributed):
     flow = entrypoint(cache=InMemoryCache(), cache_policy=policy)(lambda order: tasks.bare(order["cents"]).result())
     with pytest.raises(TypeError, match=r"key_func, given the arguments of '.*bare'"):
         flow.invoke({"id": "a", "cents": 1})
+
+
+def test_a_call_never_waits_for_an_ancestor_that_has_its_key(mode):
+    flow = entrypoint(cache=InMemoryCache())(lambda hops: tasks.crawl("a", hops).result(PATIENCE))
+    assert flow.invoke(3) == "abab"
 
 
 def test_an_entry_expires(distributed, log):

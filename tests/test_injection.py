@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from dataclasses import dataclass
 from typing import Any, Optional
 
 import pytest
@@ -51,6 +52,17 @@ def test_what_an_attempt_changes_reaches_no_other_on_its_worker(mode, thread):
     assert seen == [[["saved", "task"], ["tag", "task"], ["context", "task"]]] * 3
 
 
+def test_only_a_task_that_reads_previous_needs_its_class(distributed, thread):
+    @entrypoint(checkpointer=RedisSaver())
+    def flow(_):
+        assert tasks.user().result() == "ann"
+        with pytest.raises(SerializationError, match=r"`previous`.*DocumentStore"):
+            tasks.by_parameters().result()
+
+    flow.update_state(thread, DocumentStore())
+    flow.invoke(0, thread, context=Account("ann"))
+
+
 def test_a_secret_travels_in_the_context_and_not_as_an_argument(distributed):
     account = Account("ann", token=SecretStr("hunter2"))
     shown, value = entrypoint()(lambda _: tasks.token().result()).invoke(0, context=account)
@@ -79,6 +91,7 @@ def test_getters_fail_outside_a_run(getter):
 class Config: ...
 
 
+@dataclass
 class DocumentStore: ...
 
 

@@ -2,12 +2,16 @@
 
 import os
 import signal
+import socket
 import sys
 import textwrap
+import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from funcgraph_dist import StorageError, configure, entrypoint
 from tests.harness import Process, RedisServer, free_port, run_python
 
 APP = """
@@ -36,6 +40,16 @@ APP = """
         place, answer = flow.invoke(Command(resume="yes"), thread)
         assert place == Place(store.get(("seen",), "pid").value["pid"])
         print(answer, "here" if place.pid == os.getpid() else "elsewhere")
+"""
+LATE_IMPORT = """
+from funcgraph_dist import entrypoint, task
+
+@task
+def answer():
+    import neighbour
+    return neighbour.ANSWER
+
+flow = entrypoint()(lambda _: answer().result())
 """
 NO_URL = {"FUNCGRAPH_REDIS_URL": None}
 
@@ -68,7 +82,31 @@ def test_a_worker_that_includes_the_script_runs_its_tasks(fleet, tmp_path):
         assert program.output().count("keeps its data in Redis") == 1
 
 
-@pytest.mark.parametrize("run", ["flow.invoke(0)", "asyncio.run(flow.ainvoke(0))"])
+def launch_worker(process, module):
+    """By the `celery` command, which unlike `python -m celery` does not put the current folder on the path."""
+    process.launch([Path(sys.executable).with_name("celery"), "-A", "workers", "worker", "--include", module])
+
+
+@pytest.mark.fleet(lease_seconds=10)
+def test_a_task_can_import_a_module_from_the_workers_folder(fleet):
+    with Process() as worker, Process() as program:
+        (worker.folder / "neighbour.py").write_text("ANSWER = 42")
+        (worker.folder / "app.py").write_text(LATE_IMPORT + 'if __name__ == "__main__": print(flow.invoke(0))')
+        launch_worker(worker, "app")
+        program.launch([sys.executable, worker.folder / "app.py"])
+        assert program.wait() == 0, program.output()
+        assert program.output().endswith("42\n")
+
+
+def test_a_worker_refuses_a_script_that_runs_its_workflow_on_import(fleet):
+    with Process() as worker:
+        (worker.folder / "app.py").write_text(LATE_IMPORT + "flow.invoke(0)")
+        launch_worker(worker, "app")
+        assert worker.wait() != 0
+        assert "while a worker was importing 'app'. Put the code that runs it under `if __name__" in worker.output()
+
+
+@pytest.mark.parametrize("run", ["flow.invoke(0)", "asyncio.run(flow.ainvoke(0))", "flow.batch([0, 1])"])
 def test_ctrl_c_ends_an_embedded_program_whose_task_never_returns(spawn, run):
     program = spawn(f"""
         import asyncio, signal, threading
@@ -88,6 +126,31 @@ def test_ctrl_c_ends_an_embedded_program_whose_task_never_returns(spawn, run):
     program.signal(signal.SIGINT)
     assert program.wait() == -signal.SIGINT
     assert members_of_group(program) == []
+
+
+def test_an_embedded_program_that_fails_while_async_tasks_run_does_not_crash(spawn):
+    program = spawn("""
+        import asyncio, threading
+        from funcgraph_dist import entrypoint, task
+
+        running = threading.Semaphore(0)
+
+        @task
+        async def stuck():
+            running.release()
+            await asyncio.Event().wait()
+
+        @entrypoint()
+        def flow(count):
+            for _ in range(count):
+                stuck()
+                running.acquire()
+            raise ValueError
+
+        flow.invoke(20)
+    """)
+    assert program.wait() == 1
+    assert program.output().endswith("ValueError\n")
 
 
 def test_the_redis_classes_need_a_url():
@@ -136,3 +199,20 @@ def test_a_bad_url_is_reported_without_its_password():
     for report in reports:
         assert "hunter2" not in report
         assert "FUNCGRAPH_REDIS_URL" in report
+
+
+@pytest.mark.parametrize("server", ["refuses", "never answers", "never accepts"])
+def test_a_redis_that_is_out_of_reach_is_reported_within_five_seconds(embedded, server):
+    with socket.socket() as listener, socket.socket() as filler:
+        listener.bind(("127.0.0.1", 0))
+        host, port = listener.getsockname()
+        if server != "refuses":
+            listener.listen(0)
+        if server == "never accepts":  # its queue is full, so packets are dropped, as by a firewall
+            filler.connect((host, port))
+        configure(redis_url=f"redis://:hunter2@{host}:{port}")
+        began = time.monotonic()
+        with pytest.raises(StorageError, match=f"Redis at redis://{host}:{port}.*FUNCGRAPH_REDIS_URL") as raised:
+            entrypoint()(print).invoke(0)
+        assert time.monotonic() - began < 5
+    assert "hunter2" not in str(raised.value)

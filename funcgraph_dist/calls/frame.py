@@ -6,7 +6,7 @@ from typing import Any
 
 from funcgraph_dist.calls import inherit, secrets
 from funcgraph_dist.calls.log import Log
-from funcgraph_dist.errors import RunCancelledError, SerializationError
+from funcgraph_dist.errors import RunCancelledError
 from funcgraph_dist.storage.journal import Journal
 from funcgraph_dist.storage.link import Link
 from funcgraph_dist.storage.records import pack, unpack
@@ -84,7 +84,7 @@ class Frames:
             id=frame_id,
             config={},
             context=None,
-            previous=fields["previous"] and _Previous.stored(journal, fields["previous"], "`previous`"),
+            previous=fields["previous"] and Value.stored(journal, fields["previous"], "`previous`"),
             store=_store(fields["store"]),
             log=Log() if fields["log"] else None,
             retry_policy=retry_policy,
@@ -92,16 +92,6 @@ class Frames:
             published=True,
         )
         return frame, sealed
-
-
-class _Previous(Value):
-    """A task that never looks at `previous` does not need the classes that it is made of."""
-
-    def copy(self) -> Any:
-        try:
-            return super().copy()
-        except SerializationError as error:
-            return secrets.Unavailable(str(error))
 
 
 def _store(description: Any) -> Any:

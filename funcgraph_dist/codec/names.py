@@ -8,16 +8,13 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 from funcgraph_dist.errors import SerializationError
 
 _MAIN = ("__main__", "__mp_main__")
-
-# Told the module of a missing class, each may load a fixed set of a library's classes. None imports what it is told.
-loaders: list[Callable[[str], None]] = []
 
 _local_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _local_references: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -68,24 +65,14 @@ def find_class(ref: str) -> type:
             f"Cannot decode a {display_name(ref)}: the class was defined inside a function or made at run time, so "
             "only the process that made it knows it, and only while it lasts. Define it at the top level of a module."
         )
-    if (cls := _loaded_class(module, path)) is None:
-        for load in loaders:
-            load(module)
-        cls = _loaded_class(module, path)
-    if cls is not None:
-        return cls
-    raise SerializationError(
-        f"Cannot decode a {display_name(ref)}: this process has not loaded that class, and data never causes an "
-        f"import. Import {module[:200]!r} here first (on a worker, add it to FUNCGRAPH_IMPORTS)."
-    )
-
-
-def _loaded_class(module: str, path: str) -> type | None:
     # A script's own classes come first, even if something has imported its file a second time.
     for home in (*(main for main in _MAIN if module_name(main) == module), module):
         if (cls := _member(sys.modules.get(home), path)) is not None:
             return cls
-    return None
+    raise SerializationError(
+        f"Cannot decode a {display_name(ref)}: this process has not loaded that class, and data never causes an "
+        f"import. Import {module[:200]!r} here first (on a worker, add it to FUNCGRAPH_IMPORTS)."
+    )
 
 
 def display_name(ref: str) -> str:

@@ -76,6 +76,12 @@ def cached_by_key(log, word):
     return word
 
 
+@task(cache_policy=CachePolicy(key_func=lambda page, hops: page))
+def crawl(page, hops):
+    """Each of the pages "a" and "b" links to the other."""
+    return page + (crawl("b" if page == "a" else "a", hops - 1).result() if hops else "")
+
+
 @task(cache_policy=CachePolicy())
 def cached_slowly(log, first_time=None):
     number = log.add("ran")
