@@ -66,6 +66,11 @@ def test_a_stream_ends_at_a_pause_and_a_cursor_crosses_it(mode, log, thread):
     assert list(run.stream(after=before[0].cursor)) == before[1:] + after
 
 
+def test_a_question_can_be_answered_as_soon_as_its_chunk_is_read(distributed, log, thread):
+    next(chunk for chunk in flows.slow_to_pause.start(log, thread).stream() if "__interrupt__" in chunk.data)
+    assert flows.slow_to_pause.start(Command(resume="yes"), thread).result(PATIENCE) == "yes"
+
+
 def test_a_stream_gives_its_chunks_and_then_the_error(mode, log, thread):
     stream = flows.failing.start(log, thread).stream()
     assert next(stream).data == {"note": "first"}

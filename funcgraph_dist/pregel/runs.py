@@ -84,6 +84,19 @@ class Run:
             link.send(("audit", f"{self.id}-{record['carrier']}"))
         return record
 
+    def _wait(self, seconds: float = math.inf, event: float = math.inf) -> dict[str, Any]:
+        """The record, once the run has ended or paused, or has been resumed since it logged that event."""
+        link, deadline = self._journal.link, time.monotonic() + seconds
+        while True:
+            with link.part(News).expect(self.id) as news:
+                if (record := self._watch())["status"] not in _BUSY or record["leg_start"] >= event:
+                    return record
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"Run {self.id} is still {record['status']} after {seconds:g} s. It carries on.")
+                link.send(("await_end", self.id))
+                with _seat_given_up():
+                    waiting.wait(news, min(left, _WATCH_SECONDS))
+
     def _result(self, record: dict[str, Any]) -> Any:
         if record["status"] == "cancelled":
             raise stop_error("cancelled", self.id)
@@ -101,16 +114,7 @@ class Run:
         seconds = math.inf if timeout is None else to_seconds(timeout, "timeout", zero=True)
         if (caller := CURRENT.get()) and caller.journal.run_id == self.id:
             raise RuntimeError(f"'{caller.name}' would wait for ever for its own run. Attach to another thread_id.")
-        link, deadline = self._journal.link, time.monotonic() + seconds
-        while True:
-            with link.part(News).expect(self.id) as news:
-                if (record := self._watch())["status"] not in _BUSY:
-                    return self._result(record)
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(f"Run {self.id} is still {record['status']} after {seconds:g} s. It carries on.")
-                link.send(("await_end", self.id))
-                with _seat_given_up():
-                    waiting.wait(news, min(left, _WATCH_SECONDS))
+        return self._result(self._wait(seconds))
 
     def stream(
         self,
@@ -141,9 +145,13 @@ class Run:
             with _seat_given_up():
                 if (page := next(pages, None)) is None:
                     return
+            questions = {event.number for event in page if event.kind == "interrupt"}
             for chunk in chunks.of(page):
-                if page[0].number > seen[0] or streams.position_of(chunk.cursor, self.id) > seen:
-                    yield chunk
+                if (position := streams.position_of(chunk.cursor, self.id)) <= seen:
+                    continue
+                if position[0] in questions:  # it is logged before the pause, and until then an answer is refused
+                    self._wait(event=position[0])
+                yield chunk
 
     def cancel(self) -> None:
         """Stop the run and its calls. It holds even if no worker is up. A run that has ended keeps its outcome."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import threading
 import time
 
 from funcgraph_dist import (
@@ -82,6 +83,22 @@ def read_settings():
 def asking(log):
     note(log, "before").result()
     return interrupt("sure?"), read_settings().result()
+
+
+@task
+def stubborn(log):
+    log.add("held")
+    log.wait_for("go")
+
+
+@durable
+async def slow_to_pause(log):
+    """A sync task goes on though it is cancelled, which holds up the pause."""
+    straggler = stubborn(log)
+    await asyncio.to_thread(log.wait_for, "held")
+    straggler.cancel()
+    threading.Timer(0.3, log.add, ["go"]).start()
+    return interrupt("sure?")
 
 
 @durable
