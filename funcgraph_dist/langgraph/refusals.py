@@ -1,4 +1,4 @@
-"""Refuses our policies, savers, caches and return values where LangGraph would take them, and fail later or not at all."""
+"""Refuses our classes where LangGraph would take them for its own, and fail later or not at all."""
 
 from collections.abc import Callable
 from typing import Any

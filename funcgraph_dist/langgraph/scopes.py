@@ -23,7 +23,7 @@ from funcgraph_dist.calls.holder import Holder
 from funcgraph_dist.calls.ledger import Ledger
 from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.calls.scope import Scope
-from funcgraph_dist.langgraph import journals, private
+from funcgraph_dist.langgraph import journals, private, refusals
 from funcgraph_dist.langgraph.relay import Relay
 from funcgraph_dist.pregel import closing
 from funcgraph_dist.pregel.config import merge

@@ -34,6 +34,12 @@ MIXED = {
         lambda _: ours.entrypoint()(same).invoke(lg.Command(resume=1))
     ).invoke(0),
     "our Command for routing": lambda: ours.Command(goto="next"),
+    "our Command from a node": lambda: chain(lambda _: ours.Command(resume=1)).invoke({"given": 0}),
+    "our Command from a node with calls": lambda: chain(lambda _: ours.Command(resume=ours.sleep(0).result())).invoke(
+        {"given": 0}
+    ),
+    "our final": lambda: lg_func.entrypoint()(lambda _: ours.entrypoint.final(value=1, save=2)).invoke(0),
+    "their final": lambda: ours.entrypoint()(lambda _: lg_func.entrypoint.final(value=1, save=2)).invoke(0),
     "our RetryPolicy": lambda: chain(same, retry_policy=ours.RetryPolicy()),
     "our CachePolicy": lambda: chain(same, cache_policy=ours.CachePolicy()),
     "our TimeoutPolicy": lambda: chain(same, timeout=ours.TimeoutPolicy(run_timeout=1)),
