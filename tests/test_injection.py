@@ -71,6 +71,17 @@ def test_a_secret_travels_in_the_context_and_not_as_an_argument(distributed):
         entrypoint()(lambda _: tasks.configured(account)).invoke(0)
 
 
+def test_a_body_may_hand_a_task_its_own_config_writer_store_and_runtime(distributed):
+    @entrypoint(store=InMemoryStore())
+    def flow(_, config, store, runtime):
+        store.put(("users",), "ann", {"plan": "pro"})
+        by_name = tasks.by_parameters(config=config, writer=get_stream_writer(), store=store, runtime=runtime)
+        return by_name.result(), tasks.configured("model", config).result()
+
+    chunks = list(flow.stream(0, {"model": "small"}, context="ann", stream_mode=["custom", "values"]))
+    assert chunks == [("custom", "written"), ("values", ((None, "small", {"plan": "pro"}, "ann"), "small"))]
+
+
 def test_parameters_and_getters_agree_in_a_body(distributed):
     store = InMemoryStore()
 

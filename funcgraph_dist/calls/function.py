@@ -6,7 +6,7 @@ import inspect
 import re
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
 
@@ -59,6 +59,22 @@ class Function:
             )
         self.injected = _injected(func)
         self._code = getattr(inspect.unwrap(inner), "__code__", None)
+
+    def without_injected(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], own: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Drop the caller's own config, store and so on. They cannot be encoded, and the task is given its own."""
+
+        def is_own(name: str, value: Any) -> bool:
+            mine = own.get(name)
+            return mine is not None and (value is mine or (inspect.ismethod(value) and value == mine))
+
+        for name, index in reversed(self.injected.items()):
+            if len(args) == index + 1 and is_own(name, args[index]):
+                args = args[:index]
+        return args, {
+            name: value for name, value in kwargs.items() if not (name in self.injected and is_own(name, value))
+        }
 
     @functools.cached_property
     def code_digest(self) -> bytes:
