@@ -18,7 +18,11 @@ class Log:
         self.stash: dict[bytes, Any] | None = {} if stash else None
         self._tickets = itertools.count()
 
-    def emit(self, journal: Journal, mode: str, ns: tuple[str, ...], data: Any, step: int = 0) -> None:
+    def emit(
+        self, journal: Journal, mode: str, ns: tuple[str, ...], data: Any, step: int = 0, place: tuple[Any, ...] = ()
+    ) -> None:
+        """`place` is who wrote a chunk and its number among theirs, by which a nested stream knows a repeat."""
+
         def embed(value: Value) -> Any:
             try:
                 return msgpack.ExtType(STORED, value.store(journal))
@@ -29,4 +33,11 @@ class Log:
             self.stash[ticket] = value.get()
             return msgpack.ExtType(STASHED, ticket)
 
-        journal.write("emit", mode, step, msgpack.packb([ns, data], default=embed, unicode_errors="surrogatepass"))
+        payload = msgpack.packb([ns, data, *place], default=embed, unicode_errors="surrogatepass")
+        journal.write("emit", mode, step, payload)
+
+
+def writer_of(payload: bytes) -> str:
+    """The call or the node's scope that wrote a chunk."""
+    writer: str = msgpack.unpackb(payload, unicode_errors="surrogatepass")[2]
+    return writer

@@ -46,6 +46,8 @@ class Path:
             pausing.is_pause(handling) or (completions.unwinding and isinstance(handling, asyncio.CancelledError))
         ):
             raise handling
+        if completions.has_pause():
+            raise pausing.Paused(self.questions.pending.values())
         scope.progress()
         payloads = [payload_of(data) for data in args]
         named = {name: payload_of(data) for name, data in kwargs.items()}

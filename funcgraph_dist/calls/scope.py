@@ -10,13 +10,13 @@ from typing import Any
 
 from funcgraph_dist import codec, waiting
 from funcgraph_dist.calls import hooks
-from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist.calls.context import CURRENT, find_scope
 from funcgraph_dist.calls.frame import Frame
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.holder import Holder
 from funcgraph_dist.calls.ledger import Ledger
 from funcgraph_dist.calls.pausing import Paused, without_pauses
-from funcgraph_dist.errors import NodeTimeoutError, SerializationError
+from funcgraph_dist.errors import NodeTimeoutError, RunCancelledError, SerializationError
 from funcgraph_dist.storage.journal import INLINE_BYTES
 from funcgraph_dist.storage.records import Record
 from funcgraph_dist.storage.value import Value
@@ -44,6 +44,7 @@ class Scope:
     _main: asyncio.Task[Any] | None = None
     _noticed = False
     _progressed = 0.0
+    _written = 0
 
     def __init__(
         self,
@@ -135,9 +136,10 @@ class Scope:
         self.progress()
         frame = self.frame
         if frame.log and (mode != "custom" or self.may_write()):
-            frame.log.emit(
-                self.journal, mode, frame.ns, Value(chunk, f"a chunk written by '{self.name}'", INLINE_BYTES)
-            )
+            self._written += 1
+            value = Value(chunk, f"a chunk written by '{self.name}'", INLINE_BYTES)
+            place = self.holder.name if self.is_task else self.id, self._written
+            frame.log.emit(self.journal, mode, frame.ns, value, place=place)
             if self.journal.link.outbox.backlog() > _MOST_BACKLOG:
                 self.journal.link.request()
 
@@ -190,6 +192,8 @@ class Scope:
         try:
             if self.holder.error:
                 raise self.holder.error
+            if not self.is_task and (caller := find_scope()) and caller.holder is self.holder:
+                caller.check(notice=False)  # it may have ended while this nested entrypoint waited to be retried
             if replay:
                 self._past = self.journal.scope(self.id)
                 if self._past[1]:
@@ -203,6 +207,14 @@ class Scope:
         self.error = self.error or RuntimeError(f"'{self.name}' has ended, so this branch of it cannot go on.")
         if self._ledger:
             self._ledger.close(self.error)
+            if self._ledger.completions.in_callbacks:  # it failed with a nested entrypoint still running
+                self.abort_nested(self.path, RunCancelledError(f"'{self.name}', which invoked this, has ended."))
+
+    def abort_nested(self, ns: tuple[str, ...], error: BaseException, *, withdraw: bool = False) -> None:
+        """Stop the entrypoints that this function is running under that namespace."""
+        for scope in list(self.holder.scopes):
+            if scope is not self and not scope.is_task and scope.frame.ns[: len(ns)] == ns:
+                scope.abort(error, withdraw=withdraw, noticed=True)
 
     def _run_elsewhere(self, run: Callable[[], Any]) -> Any:
         """A sync function must stay off the caller's loop, and an async one needs a loop."""

@@ -9,6 +9,9 @@ from concurrent.futures import Future, as_completed, wait
 from typing import Any
 
 from funcgraph_dist import waiting
+from funcgraph_dist.calls import nesting
+from funcgraph_dist.calls.context import find_scope
+from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.types import AnyConfig
 
@@ -17,7 +20,7 @@ _THREADS = 32
 
 
 class Batches:
-    """A failure is raised once the other runs have ended, so that none is left running unwatched."""
+    """A failure or a pause is raised once the other runs have ended, so that none is left running unwatched."""
 
     config: AnyConfig | None
     invoke: Callable[..., Any]
@@ -40,6 +43,7 @@ class Batches:
         self, inputs: Sequence[Any], config: Configs = None, *, return_exceptions: bool = False, **options: Any
     ) -> Iterator[tuple[int, Any]]:
         """Each input's index and output, as its run ends."""
+        nesting.refuse_to_block(find_scope())
         configs, width = self._spread(inputs, config)
         indexes: dict[Future[Any], int] = {Future(): index for index in range(len(inputs))}
         due = deque(indexes.items())
@@ -62,7 +66,7 @@ class Batches:
                 waiting.in_thread(serve, "funcgraph-batch")
             for future in as_completed(indexes):
                 yield indexes[future], _output(future, return_exceptions)
-        except Exception:
+        except (Exception, Paused):
             wait(indexes)
             raise
         finally:
@@ -87,7 +91,7 @@ class Batches:
                 task = await ended.get()
                 yield indexes[task], _output(task, return_exceptions)
         except BaseException as error:
-            if not isinstance(error, Exception):  # the reader has gone
+            if not isinstance(error, Exception | Paused):  # the reader has gone
                 for task in indexes:
                     task.cancel()
             await asyncio.gather(*indexes, return_exceptions=True)

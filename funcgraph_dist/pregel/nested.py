@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import codec
-from funcgraph_dist.calls.log import Log
+from funcgraph_dist.calls.log import Log, writer_of
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import SerializationError, StorageError
 from funcgraph_dist.pregel import streams
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from funcgraph_dist.pregel.definition import Graph
 
 _PAGES_AT_ONCE = 100
+_WRITTEN = ("custom", "messages")
 
 
 class Nested(Invocation):
@@ -40,6 +41,7 @@ class Nested(Invocation):
         frame = caller.frame
         self.journal, self.ns, self.log = caller.journal, caller.path, frame.log
         self._graph, self._input, self._caller = graph, input, caller
+        self._name = ""  # of its stream
         self._checkpointed = frame.checkpointed and graph.checkpointer is not False
         if streaming:
             # A record of its own names the stream alike on every replay, and sets its chunks apart from its siblings'.
@@ -47,6 +49,7 @@ class Nested(Invocation):
                 f"{graph.identity}:{graph.name}.stream", self._encode(), lambda name, _: name
             )
             self._pages = 0
+            self._given: set[bytes] = set()  # chunks from before this execution, which their writers may write again
             self.ns += (f"{graph.name}:{self._name}",)
             self.log = Log(stash=True)
             self.events = int([*self.journal.request("keep_events"), b"0"][1])
@@ -75,6 +78,8 @@ class Nested(Invocation):
     def _run(self, name: str, replay: bool) -> Any:
         steps, journal = self._steps, self.journal
         steps.name, steps.replay = name, replay
+        if self._name:
+            journal.write("put", f"{self._name}:of", name)
         remembers = self._graph.checkpointer is True and steps.checkpointed
         field = "/".join(["nested", *(part.partition(":")[0] for part in self._caller.path), self._graph.name])
         if remembers:
@@ -93,16 +98,42 @@ class Nested(Invocation):
     def stream(self, modes: set[str], *, subgraphs: bool) -> Generator[Chunk, None, None]:
         """A caller that is replayed acts on the chunks that it read before, so it must get those again first."""
         past = streams.Chunks(self.journal, modes, subgraphs=subgraphs, ns=self.ns)
-        after = None
-        for last, kept in map(unpack, self._kept_pages()):
-            after, self._pages = last, self._pages + 1
-            yield from past.of([Event(*fields) for fields in kept])
+        after, afresh = None, self._runs_afresh()
+        for after, fields in map(unpack, self._kept_pages()):
+            page = [Event(*each) for each in fields]
+            if afresh:
+                self._keep(after, page := self._without_failed(page))
+            else:
+                self._pages += 1
+            self._given.update(event.payload for event in page if event.kind in _WRITTEN)
+            yield from past.of(page)
         if after is None:
             self._keep(self.events, [])
         while after is not None and (page := self._unread(after)):
             after = page[-1].number
+            page = self._without_failed(page) if afresh else page
             yield from self._read(past, page)
+            self._given.update(event.payload for event in page if event.kind in _WRITTEN)
         yield from super().stream(modes, subgraphs=subgraphs)
+
+    def _runs_afresh(self) -> bool:
+        """Whether it failed, or was cut short by its caller's failure, and is about to get another chance."""
+        path, (name,) = self._caller.ledger.path, self.journal.get([f"{self._name}:of"])
+        if name is None:
+            return False
+        state = self.journal.records([name.decode()])[0].state
+        failed = state.get("status") == "failed" and state["order"] not in path.notes.kept
+        if failed:  # its chunks may differ this time, and so may the calls that they lead to
+            with path.completions.lock:
+                path.notes.mark_stale(path.replay.unmatched)
+        return failed or (self._caller.retrying and not state)
+
+    def _without_failed(self, page: list[Event]) -> list[Event]:
+        """A task that failed or was cancelled writes its chunks anew."""
+        writers = {event.number: writer_of(event.payload) for event in page if event.kind in _WRITTEN}
+        calls = self.journal.records(list(set(writers.values())))
+        failed = {call.name for call in calls if call.state.get("status") in ("failed", "cancelled")}
+        return [event for event in page if writers.get(event.number) not in failed]
 
     def _kept_pages(self) -> Iterator[bytes]:
         for start in itertools.count(0, _PAGES_AT_ONCE):
@@ -119,7 +150,7 @@ class Nested(Invocation):
 
     def _read(self, chunks: streams.Chunks, page: list[Event]) -> Iterable[Chunk]:
         """The log expires and a pause may not, so what the caller reads is copied into the journal."""
-        made = list(chunks.of(page))
+        made = list(chunks.of([event for event in page if event.payload not in self._given]))
         if numbers := {streams.position_of(chunk.cursor, self.journal.run_id)[0] for chunk in made}:
             self._keep(page[-1].number, [event for event in page if event.number in numbers])
         return made
@@ -129,6 +160,4 @@ class Nested(Invocation):
         self._pages += 1
 
     def abandon(self, cause: BaseException) -> None:
-        for scope in list(self._caller.holder.scopes):
-            if scope is not self._caller and not scope.is_task and scope.frame.ns[: len(self.ns)] == self.ns:
-                scope.abort(cause, withdraw=True, noticed=True)
+        self._caller.abort_nested(self.ns, cause, withdraw=True)

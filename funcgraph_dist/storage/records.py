@@ -6,6 +6,7 @@ trace             with OpenTelemetry, the span that the run's next leg hangs fro
 progress          the run's input, and then its current checkpoint
 <name>:start      the channels that a nested entrypoint with `checkpointer=True` started from
 <name>:page:<n>   the events that a caller has read from a nested stream, to be read again on replay
+<name>:of         the record of the entrypoint that such a stream is of
 <scope>.length    how many records a caller has made
 <scope>.<n>       a `Spec`; this field's name is the record's name
 <name>:state      JSON, kept by the scripts: status, attempt, worker, times
