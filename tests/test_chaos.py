@@ -9,7 +9,7 @@ from tests.harness import ROOT, run_python
 
 pytestmark = pytest.mark.timeout(300)
 
-ATTEMPT_CHECK = " and call.attempt == tonumber(parts[4])"
+ATTEMPT_CHECK = " and call.attempt == tonumber(parts[4]) and (call.worker == me.id or not me.worker)"
 
 
 def test_the_promises_hold_through_random_faults(tmp_path):

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, RedisStore, StorageError, configure, entrypoint
+from funcgraph_dist.fleet import app
 from tests.flows import faults
 from tests.flows.faults import at_once, in_turn, key, keys, later, outcomes, step
 from tests.harness import PATIENCE, new_thread, wait_for
@@ -106,6 +107,54 @@ def test_every_waiter_hears_that_redis_came_back_empty_and_the_worker_rejoins(fl
         assert "empty" in str(error) or "lost" in str(error)
     log.add("go")
     assert in_turn.invoke([(log, "afresh")], new_thread()) == ["afresh"]
+
+
+@pytest.mark.fleet(lease_seconds=2)
+def test_a_redis_that_lost_its_latest_writes_leaves_nothing_busy_or_waiting(fleet, log, caplog):
+    ended, resumed, workers = new_thread(), new_thread(), faults.start_two_workers(fleet)
+
+    @entrypoint(checkpointer=RedisSaver())
+    def failing(_):
+        if log.add("body") == 2:
+            log.wait_for("saved")
+        return faults.fail_once(log, "go").result()
+
+    with pytest.raises(ConnectionError):
+        failing.invoke(0, resumed)
+    again, ending = later(failing.invoke, None, resumed), later(in_turn.invoke, [(log, "a", "saved")], ended)
+    regranted = later(outcomes.invoke, [(faults.slow_parent, log, "p", "go")])
+    log.wait_for("body", 2)
+    log.wait_for("a")
+    faults.wait_until_queued(fleet, 1)
+    fleet.redis.client.save()
+
+    # All this is lost: the end of a run, the request to run a failed call again, a worker's offer and a grant.
+    log.add("saved")
+    app.control.add_consumer("slow", destination=[workers[0].name])
+    assert ending.result(PATIENCE) == ["a"]
+    log.wait_for("fallible", 2)
+    log.wait_for("p")
+    fleet.redis.kill()
+    fleet.redis.start()
+
+    with pytest.raises(StorageError, match="Redis has lost run"):
+        again.result(PATIENCE)
+    assert "lost this process's latest writes" in caplog.text
+    with pytest.raises(StorageError, match="lost the end of this run"):
+        in_turn.attach(ended).result(PATIENCE)
+    assert in_turn.invoke(None, ended) == ["a"]
+    log.add("go")
+    assert regranted.result(PATIENCE) == [f"child {log.count('p')}"]
+    assert failing.invoke(None, resumed) == "fallible"
+
+
+def test_a_deleted_job_is_sent_again_for_a_call_that_shares_its_cache_entry(fleet, spawn):
+    first = spawn(faults.invoke_cached)
+    faults.wait_until_queued(fleet, 1)
+    first.kill()
+    fleet.redis.client.delete(*keys(fleet, "lane:*"))
+    later(faults.invoke_cached)
+    faults.wait_until_queued(fleet, 1)
 
 
 def test_deleted_jobs_are_sent_again_and_a_deleted_record_is_an_error(fleet, log, thread, caplog):

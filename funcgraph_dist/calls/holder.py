@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from funcgraph_dist import waiting
+from funcgraph_dist import codec, waiting
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError, ThreadBusyError
 from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage.journal import Journal
 from funcgraph_dist.storage.link import Link
+from funcgraph_dist.storage.records import Outcome, pack
 
 if TYPE_CHECKING:
     from funcgraph_dist.calls.ledger import Ledger
@@ -32,7 +33,7 @@ def stop_error(reason: str, run_id: str) -> FuncgraphError:
         )
     if reason == "gone":
         return StorageError(
-            f"Redis has lost run {run_id}, or part of it: it came back empty, or keys were deleted. "
+            f"Redis has lost run {run_id}, or part of it: it came back empty or behind, or keys were deleted. "
             "Turn on appendonly so that a restart keeps the data, and run the thread again."
         )
     if reason == "superseded":
@@ -141,13 +142,22 @@ class Board:
         if calls:
             ledger.scope.journal.write("check")
         for n in calls:
-            self._link.send(("audit", f"{ledger.prefix}.{n}"))
+            if future := ledger.open.get(n) or ledger.sleeps.get(n):
+                self._link.send(("audit", f"{ledger.prefix}.{n}", future.call.order))
 
     def _audit_everything(self) -> None:
         for holder in list(self.holders.values()):
             holder.journal.write("check")
         for ledger in list(self.ledgers.values()):
             self._audit_calls(ledger, [*ledger.open, *ledger.sleeps])
+        self._link.outbox.request(("owned",)).add_done_callback(self._close_unheld)
+
+    def _close_unheld(self, owned: Future[list[bytes]]) -> None:
+        """If Redis has lost the end of a leg, its thread would stay busy for as long as this process lives."""
+        for fence in () if owned.exception() else owned.result()[0].decode().split():
+            if fence not in self.holders:  # if the leg has only just ended, its own close is ahead of this one
+                error = StorageError("Redis lost the end of this run in a crash or a failover. Resume it with None.")
+                self._link.send(("close_run", fence, "failed", pack(Outcome(error=codec.dumps_error(error))), "", 0))
 
     def _on_audited(self, call_id: bytes, finding: bytes, queue: bytes) -> None:
         run_id = call_id.partition(b"-")[0]

@@ -13,7 +13,7 @@ from typing import Any
 from funcgraph_dist import codec
 from funcgraph_dist.calls.executors import ASYNC_SLOTS, SYNC_SLOTS, Loop, Threads, run_on
 from funcgraph_dist.calls.frame import Frame, Frames
-from funcgraph_dist.calls.holder import Holder, stop_error
+from funcgraph_dist.calls.holder import Holder
 from funcgraph_dist.calls.registry import Runnable
 from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.storage.journal import Journal
@@ -126,6 +126,11 @@ class Job(Holder):
         self.threads.enter()
         return None
 
+    def restate_seat(self) -> None:
+        with self._jobs.lock:
+            if self._waiters or (self._seated and not self._seated.done()):
+                self.journal.write("vacate" if self._waiters else "reseat", self._jobs.floors())
+
     def on_seated(self) -> None:
         if self._seated:
             with contextlib.suppress(InvalidStateError):
@@ -196,6 +201,8 @@ class Jobs:
         self.link.send(("serve", json.dumps({"name": "local", "slots": slots, "queues": [f"@{self.link.id}"]})))
 
     def _on_job(self, *message: bytes) -> None:
+        if message[0].decode() in self.live:  # Redis lost the first grant
+            return
         try:
             job = Job(self, message, self.link.id)
         except (ValueError, LookupError, TypeError):  # unless it fails, its call is granted again and again
@@ -243,8 +250,8 @@ class Jobs:
         written.add_done_callback(lambda _: setattr(self, "_last_written", report))
 
     def _on_forgotten(self) -> None:
-        for job in list(self.live.values()):
-            job.stop(stop_error("superseded", job.journal.run_id))
+        for job in list(self.live.values()):  # `Board` stops those that have been taken back
+            job.restate_seat()
         if self._local_threads:
             self._offer_local_slots()
 

@@ -12,7 +12,7 @@ from funcgraph_dist.calls.futures import SyncAsyncFuture
 from funcgraph_dist.calls.jobs import LOCAL_KINDS, Job, Jobs
 from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.calls.scope import Scope
-from funcgraph_dist.errors import FuncgraphError, RunCancelledError, UnknownTaskError
+from funcgraph_dist.errors import FuncgraphError, RunCancelledError, ThreadBusyError, UnknownTaskError
 from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage import records
 from funcgraph_dist.storage.cache import RedisCache
@@ -152,7 +152,7 @@ class Task(Generic[P, T]):
         return value
 
     def _report(self, job: Job, scope: Scope, error: BaseException, may_retry: bool) -> None:
-        if isinstance(job.error, RunCancelledError):
+        if isinstance(job.error, RunCancelledError | ThreadBusyError):
             return job.finish("cancelled")
         try:
             policy = (self.retry_policy or job.frame().retry_policy) if may_retry and not job.error else ()

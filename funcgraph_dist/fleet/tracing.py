@@ -10,7 +10,7 @@ from celery.exceptions import Ignore, Retry
 from funcgraph_dist.calls import registry
 from funcgraph_dist.calls.jobs import HandedBack, Job, Jobs
 from funcgraph_dist.calls.pausing import Paused
-from funcgraph_dist.errors import FuncgraphError, StorageError
+from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.records import fault_error
 
@@ -81,7 +81,8 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
         if job.verdict == "retry":
             raise Retry(exc=error) from error
         job.fail(error)
-        if job.error and not isinstance(job.error, StorageError):  # cancelled or replaced: no failure of the task
+        # Cancelled or replaced: no failure of the task. It can find its run gone before word of that arrives.
+        if isinstance(error, RunCancelledError) or (job.error and not isinstance(job.error, StorageError)):
             raise Ignore from None
         if isinstance(error, Exception) and not isinstance(error, MemoryError):
             raise

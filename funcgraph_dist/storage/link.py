@@ -21,6 +21,10 @@ T = TypeVar("T")
 logger = logging.getLogger("funcgraph_dist")
 
 _READ_CONNECTIONS = 8
+_FORGOTTEN = {
+    b"new": "Redis has forgotten this process: its lease lapsed, or Redis lost its data. Rejoining.",
+    b"gap": "Redis has lost this process's latest writes, as in a crash or a failover. Checking what is left.",
+}
 
 
 class Link:
@@ -30,7 +34,7 @@ class Link:
         self.keys = Keys(chosen.namespace)
         self.handlers: dict[bytes, Callable[..., None]] = {}  # by kind of message; they run on the listener's thread
         self.on_tick: list[Callable[[], None]] = []
-        self.on_forgotten: list[Callable[[], None]] = []  # Redis reaped this process, or came back empty
+        self.on_forgotten: list[Callable[[], None]] = []  # Redis reaped this process, or lost some of its writes
         self.on_close: list[Callable[[], None]] = []
         self.cursor = b"0-0"  # the last inbox entry that has been handled
         self._parts: dict[Any, Any] = {}
@@ -94,7 +98,7 @@ class Link:
 
         reply = self._patience(attempt)
         if reply[1]:
-            logger.warning("Redis has forgotten this process: its lease lapsed, or Redis lost its data. Rejoining.")
+            logger.warning(_FORGOTTEN[reply[1]])
             _notify(self.on_forgotten)
         return reply
 

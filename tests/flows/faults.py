@@ -6,8 +6,18 @@ import os
 import signal
 import time
 
-from funcgraph_dist import RedisSaver, RetryPolicy, entrypoint, get_runtime, get_stream_writer, task, waiting
-from tests.harness import wait_for
+from funcgraph_dist import (
+    CachePolicy,
+    RedisCache,
+    RedisSaver,
+    RetryPolicy,
+    entrypoint,
+    get_runtime,
+    get_stream_writer,
+    task,
+    waiting,
+)
+from tests.harness import new_thread, wait_for
 
 
 def begin(log, name, gate=None):
@@ -103,6 +113,32 @@ def parent(log, name, gate):
         return step(log, f"child {starts}").result()
     finally:
         log.add(f"{name} ended")
+
+
+@task(queue="slow")
+def slow_parent(log, name, gate):
+    return parent.func(log, name, gate)
+
+
+@task
+def fail_once(log, gate):
+    if log.add("fallible") == 1:
+        raise ConnectionError("not yet")
+    log.wait_for(gate)
+    return "fallible"
+
+
+@task(cache_policy=CachePolicy())
+def cached():
+    return 1
+
+
+def invoke_cached():
+    @entrypoint(checkpointer=RedisSaver(), cache=RedisCache())
+    def flow(_):
+        return cached().result()
+
+    return flow.invoke(0, new_thread())
 
 
 @task

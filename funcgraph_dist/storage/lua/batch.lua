@@ -3,8 +3,8 @@
 -- KEYS   the namespace's prefix
 -- ARGV   process id, batch number (0 for one that is harmless twice), lease in ms, its first unread inbox entry;
 --        then for each verb its name, how many arguments it has, and those
--- Reply  ms until a timer is due ('' if none is known); 'new' if the process was not registered, else '';
---        then for each verb that replied its index, how many values it gave, and those
+-- Reply  ms until a timer is due ('' if none is known); 'new' if the process was not registered, 'gap' if Redis has
+--        lost its previous batch, else ''; then for each verb that replied its index, how many values it gave, and those
 
 local function register(process_id, lease, is_first_batch)
   me = { id = process_id, lease = lease, pools = {}, slots = {}, busy = {}, floors = {} }
@@ -44,14 +44,15 @@ end
 local function batch(keys, args, full)
   begin_batch(keys[1], args[4], full)
   local process_id, number, reply_key = args[1], args[2], key('reply', args[1])
+  local reply = { '', '' }
   if number ~= '0' then
     -- A batch held up in a dead connection can arrive even after the one that followed it. Nobody reads that reply.
     local latest = tonumber(redis_call('LINDEX', reply_key, 0)) or 0
     if latest >= tonumber(number) then return redis_call('LRANGE', reply_key, 1, -1) end
+    if latest + 1 < tonumber(number) then reply[2] = 'gap' end
     redis_call('DEL', reply_key)
   end
 
-  local reply = { '', '' }
   me = get_process(process_id)
   if not me and number == '0' then return reply end
   if not me then

@@ -42,7 +42,9 @@ local function pass(fence)
   if run.over then return nil, run.status == 'done' and not run.deleted and 'superseded' or 'cancelled' end
   if parts[3] ~= '' then
     local call = get_call(parts[1])
-    if call and call.status == 'running' and call.attempt == tonumber(parts[4]) then return run, call end
+    -- If Redis lost a grant, two workers have the same attempt. A pool's child is no worker, and writes for its parent.
+    local current = call and call.attempt == tonumber(parts[4]) and (call.worker == me.id or not me.worker)
+    if current and call.status == 'running' then return run, call end
     return nil, 'superseded'
   end
   if run.leg ~= parts[4] or run.carrier or not ACTIVE[run.status] then return nil, 'superseded' end

@@ -1,12 +1,16 @@
 -- audit: check on a call that the sender has waited a while for, and repair what Redis or a person has dropped.
 --
--- ARGV   the call's id
+-- ARGV   the call's id, the order of an outcome of it that the sender has had already
 -- It answers with messages: the outcome again, 'missing', 'repaired' (so others may need it too), or 'unserved'.
 
-local function audit(id)
+local function audit(id, had)
   local call = assert(get_call(id))
+  if call.status == 'joined' then -- it waits for another call, which may have no caller left to audit it
+    call = assert(get_call(redis_call('LINDEX', select(4, cache_of(call)), 0)))
+  end
   if not OPEN[call.status] then
     if is_carrier(call) then return end
+    assert(call.order > tonumber(had) or call.status == 'cancelled') -- or the request to run it again was lost
     call.waiter = me.id
     announce(call)
     call.waiter = nil
@@ -14,25 +18,35 @@ local function audit(id)
     promote(call)
     local lane = lane_of(call)
     unlisted_lanes[lane] = true
-    if not redis_call('ZSCORE', key('lane', lane.text), id) then
+    if not redis_call('ZSCORE', key('lane', lane.text), call.id) then
       enqueue(call)
       send(me.id, 'audited', id, 'repaired')
     elseif not lane.private and redis_call('EXISTS', key('serving', lane.queue)) == 0 then
       send(me.id, 'audited', id, 'unserved', lane.queue)
     end
   elseif call.status == 'delayed' and not is_carrier(call) then
-    set_timer('call', id, call.due + 0)
+    set_timer('call', call.id, call.due + 0)
   elseif call.status == 'running' and redis_call('HEXISTS', key('held', call.worker), fence_of(call)) == 0 then
     put_back(call)
   end
 end
 
-function verbs.audit(id)
-  if not pcall(audit, id) then send(me.id, 'audited', id, 'missing') end
+function verbs.audit(id, had)
+  if not pcall(audit, id, had) then send(me.id, 'audited', id, 'missing') end
 end
 
 -- check: tell the sender if its fence has gone stale.
 verbs.check = fenced(function() end)
+
+-- owned: reply with the fences of the legs that the sender coordinates, joined by spaces.
+function verbs.owned()
+  local found = {}
+  for _, id in ipairs(redis_call('SMEMBERS', key('owns', me.id))) do
+    local run = get_run(id)
+    if run then found[#found + 1] = id .. '-#' .. run.leg end
+  end
+  return { table.concat(found, ' ') }
+end
 
 -- reconcile: take back the attempts whose job never reached the sender.
 --
