@@ -121,6 +121,10 @@ class Scope:
         return self.config[CONF][CONFIG_KEY_CALL] if "config" in self.__dict__ else self.call
 
     def call(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if task.function.injected:
+            own = {name: vars(self).get(name) for name in ("config", "runtime")}  # if they have been made
+            own |= {"store": self.frame.store, "writer": self.write}
+            args, kwargs = task.function.without_injected(args, kwargs, own)
         return self.ledger.call(task, args, kwargs)
 
     def given(self) -> list[bytes]:
