@@ -169,3 +169,39 @@ def test_new_input_drops_the_old_questions(distributed, thread):
     with pytest.raises(ValueError, match=old):
         flow.invoke(Command(resume={old: "stale"}), thread)
     assert flow.invoke(Command(resume={new: "fresh"}), thread) == "fresh"
+
+
+async def asks_itself(log):
+    return interrupt("go?")
+
+
+async def asks_a_task(log):
+    return await ask(log, "go?")
+
+
+@pytest.mark.parametrize(
+    "asker",
+    [
+        lambda log: ask(log, "go?"),
+        asks_itself,
+        asks_a_task,
+        lambda log: asyncio.wait_for(ask(log, "go?"), 30),
+        lambda log: asyncio.gather(asyncio.shield(asks_a_task(log))),
+        lambda log: entrypoint()(asks_itself).ainvoke(log),
+    ],
+    ids=["task", "coroutine", "task in a coroutine", "wait_for", "gather of a shield", "entrypoint"],
+)
+def test_pause_that_gather_returns_as_a_value_is_not_acted_on(asker, distributed, log, thread):
+    async def sibling():
+        await echo(0)
+        await stamp(log, "sibling")
+
+    @entrypoint(checkpointer=RedisSaver())
+    async def flow(log):
+        results = await asyncio.gather(asker(log), sibling(), return_exceptions=True)
+        if not any(isinstance(each, Exception) for each in results):
+            return await stamp(log, "publish")
+
+    assert list(asked(flow.invoke(log, thread))) == ["go?"]
+    assert (log.count("sibling"), log.count("publish")) == (1, 0)
+    assert flow.invoke(Command(resume="yes"), thread) == "publish#1"

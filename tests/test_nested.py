@@ -1,12 +1,17 @@
 """Entrypoints invoked from bodies and from tasks."""
 
+import asyncio
+import threading
+import time
+
 import pytest
 
-from funcgraph_dist import Command, InMemoryStore, RedisSaver, entrypoint, interrupt
+from funcgraph_dist import Command, InMemoryStore, RedisSaver, entrypoint, interrupt, task
 from tests.flows import nested
 from tests.flows.basic import Declined, decline, echo, logged
+from tests.flows.replay import AT_ONCE, ask, flaky, held, stamp
 from tests.forms import both_forms
-from tests.harness import new_thread
+from tests.harness import new_thread, wait_for
 
 SAVER = RedisSaver()
 
@@ -127,3 +132,127 @@ def test_a_streamed_one_that_pauses_goes_on_after_the_chunks_it_gave(distributed
 
     outer.invoke(log, thread)
     assert outer.invoke(Command(resume="yes"), thread) == [{"logged": "drafted"}, {"ask": "yes"}, {"review": "yes"}]
+
+
+def test_chunks_written_before_a_pause_are_given_once(distributed, log, thread):
+    @entrypoint()
+    def writes(log, writer):
+        writer("a")
+        writer(nested.speak(log, ["a", "a"]).result())
+        writer(nested.speak_and_ask().result())
+
+    flow = entrypoint(checkpointer=SAVER)(lambda log: list(writes.stream(log, stream_mode="custom")))
+    flow.invoke(log, thread)
+    assert flow.invoke(Command(resume="a"), thread) == ["a", "a1", "a1", "spoken", "a", "a"]
+
+
+@pytest.mark.parametrize("retry_policy", [AT_ONCE, None], ids=["retried", "resumed"])
+def test_chunks_of_a_task_that_failed_give_way_to_those_of_its_next_try(distributed, log, thread, retry_policy):
+    @entrypoint()
+    def writes(log, writer):
+        writer("begin")
+        nested.speak(log, ["a"]).result()
+        nested.speak(log, ["b", "c"], failures=1).result()
+
+    @entrypoint(checkpointer=SAVER, retry_policy=retry_policy)
+    def flow(log):
+        return [stamp(log, chunk).result() for chunk in writes.stream(log, stream_mode="custom")], interrupt("?")
+
+    if not retry_policy:
+        with pytest.raises(ValueError):
+            flow.invoke(log, thread)
+    flow.invoke(log if retry_policy else None, thread)
+    assert flow.invoke(Command(resume=0), thread) == (["begin#1", "a1#1", "b2#1", "c2#1"], 0)
+
+
+def test_chunks_of_a_failure_that_was_caught_are_given_again(distributed, log, thread):
+    writes = entrypoint()(lambda log: nested.speak(log, ["a"], failures=1).result())
+
+    @entrypoint(checkpointer=SAVER)
+    def flow(log):
+        chunks = []
+        with pytest.raises(ValueError):
+            chunks.extend(writes.stream(log, stream_mode="custom"))
+        return chunks, interrupt("?")
+
+    flow.invoke(log, thread)
+    assert flow.invoke(Command(resume=0), thread) == (["a1"], 0)
+
+
+async def gathered(flow, inputs):
+    return await asyncio.gather(*map(flow.ainvoke, inputs))
+
+
+@pytest.mark.parametrize("way", ["batch", "abatch", "gather"])
+def test_one_pause_has_the_questions_of_all_that_run_side_by_side(distributed, log, thread, way):
+    @entrypoint()
+    def asker(n):
+        time.sleep(n * 0.03)  # the first pauses while the others have made no call
+        return ask(log, n).result()
+
+    async def body(inputs):
+        return await (asker.abatch(inputs) if way == "abatch" else gathered(asker, inputs))
+
+    flow = entrypoint(checkpointer=SAVER)((lambda inputs: asker.batch(inputs)) if way == "batch" else body)
+    answers = {each.id: -each.value for each in flow.invoke([0, 1, 2], thread)["__interrupt__"]}
+    assert len(answers) == 3
+    assert flow.invoke(Command(resume=answers), thread) == [0, -1, -2]
+
+
+def test_one_that_is_running_when_its_caller_fails_is_stopped(distributed, log):
+    threads = []
+
+    @entrypoint()
+    def side(fails):
+        if fails:
+            log.wait_for("slow")
+            raise ValueError
+        threads.append(threading.current_thread())
+        held(log, "slow").result()
+
+    @entrypoint()
+    async def flow(inputs):
+        await gathered(side, inputs)
+
+    async def main():
+        with pytest.raises(ValueError):
+            await flow.ainvoke([False, True])
+        await asyncio.to_thread(wait_for, lambda: not threads[0].is_alive(), 5)
+
+    try:
+        asyncio.run(main())
+    finally:
+        log.add("free slow")
+
+
+BLOCKING = {
+    "invoke": lambda flow, input: flow.invoke(input),
+    "stream": lambda flow, input: list(flow.stream(input)),
+    "batch": lambda flow, input: flow.batch([input]),
+}
+
+
+@pytest.mark.parametrize("way", BLOCKING)
+def test_an_async_body_may_block_on_it_and_its_caught_failure_stays_one(distributed, log, thread, way):
+    shaky = entrypoint()(lambda label: flaky(log, label).result())
+
+    @entrypoint(checkpointer=SAVER)
+    async def flow(_):
+        with pytest.raises(ValueError):
+            BLOCKING[way](shaky, "work")
+        return BLOCKING[way](inner, 1), interrupt("?")
+
+    flow.invoke(0, thread)
+    expected = {"invoke": 2, "stream": [{"echo": 1}, {"inner": 2}], "batch": [2]}[way]
+    assert flow.invoke(Command(resume=0), thread) == (expected, 0)
+    assert log.count("work") == 1
+
+
+@pytest.mark.parametrize("way", BLOCKING)
+def test_an_async_task_may_not_block_its_shared_loop_on_it(distributed, way):
+    @task(local=True)
+    async def blocks():
+        return BLOCKING[way](inner, 1)
+
+    with pytest.raises(asyncio.InvalidStateError, match="ainvoke"):
+        entrypoint()(lambda _: blocks().result()).invoke(0)

@@ -1,4 +1,4 @@
-from funcgraph_dist import entrypoint, task
+from funcgraph_dist import entrypoint, interrupt, task
 from tests.flows.basic import ask, logged
 
 
@@ -37,3 +37,20 @@ def total(number, *, previous):
 @task
 def total_in_task(number):
     return total.invoke(number)
+
+
+@task
+def speak(log, words, failures=0, *, writer):
+    """Each word is followed by the number of the try."""
+    tries = log.add(words)
+    for word in words:
+        writer(f"{word}{tries}")
+    if tries <= failures:
+        raise ValueError(words)
+    return "spoken"
+
+
+@task
+def speak_and_ask(writer):
+    writer("a")
+    return interrupt("?")
