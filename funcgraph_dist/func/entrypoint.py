@@ -88,6 +88,11 @@ class entrypoint:
 
 
 def _returned(result: Any) -> Any:
+    if type(result).__qualname__ == "entrypoint.final" and type(result).__module__.startswith("langgraph"):
+        raise TypeError(
+            "An entrypoint returned LangGraph's entrypoint.final, which would be taken for a plain value. "
+            "Change the import: entrypoint from funcgraph_dist, in place of langgraph.func."
+        )
     return result.value if isinstance(result, entrypoint.final) else result
 
 
