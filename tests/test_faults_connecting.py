@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import redis
 
-from funcgraph_dist import StorageError, configure
+from funcgraph_dist import RedisStore, StorageError, configure
 from tests.flows import faults
 from tests.flows.faults import at_once, later, outcomes
 from tests.harness import PATIENCE, Process, RedisServer, free_port, run_python, wait_for
@@ -90,8 +90,8 @@ def test_tls_with_an_acl_user_who_may_not_use_config(fleet, tmp_path, thread, lo
     assert "p%40ss" not in worker.output()
 
 
-@pytest.mark.fleet("--repl-diskless-sync-delay", "0", lease_seconds=2)
-def test_a_sentinel_failover_loses_and_repeats_nothing_that_was_replicated(fleet, log, thread):
+def add_sentinel(fleet):
+    """Returns the replica, the sentinel's port and the URL, which names a sentinel that is down first."""
     primary, port = fleet.redis, free_port()
     replica = fleet.enter_context(RedisServer("--replicaof", "127.0.0.1", primary.port))
     wait_for(lambda: primary.client.info("replication").get("slave0", {}).get("state") == "online")
@@ -105,6 +105,25 @@ def test_a_sentinel_failover_loses_and_repeats_nothing_that_was_replicated(fleet
 
     url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{port}/main/0?sentinel_password=watch"
     configure(redis_url=url)
+    return replica, port, url
+
+
+@pytest.mark.fleet("--repl-diskless-sync-delay", "0")
+def test_writes_follow_a_planned_failover_before_the_old_primary_is_told(fleet):
+    replica, port, _ = add_sentinel(fleet)
+    store = RedisStore()
+    store.put(("a",), "key", {})
+    with redis.Redis(port=port, host="127.0.0.1", password="watch") as sentinel:
+        wait_for(lambda: sentinel.sentinel_slaves("main")[0]["master-link-status"] == "ok")
+        sentinel.execute_command("SENTINEL FAILOVER", "main")
+    wait_for(lambda: store.put(("a",), "key", {}) or "cmdstat_fcall" in replica.client.info("commandstats"))
+    assert fleet.redis.client.info("replication")["role"] == "master"
+    configure(redis_url="memory://")
+
+
+@pytest.mark.fleet("--repl-diskless-sync-delay", "0", lease_seconds=2)
+def test_a_sentinel_failover_loses_and_repeats_nothing_that_was_replicated(fleet, log, thread):
+    primary, (replica, _, url) = fleet.redis, add_sentinel(fleet)
     worker = faults.start_worker(fleet, env={"FUNCGRAPH_REDIS_URL": url})
     run = later(faults.in_turn.invoke, [(log, "before"), (log, "during", "go"), (log, "after")], thread)
     log.wait_for("during")

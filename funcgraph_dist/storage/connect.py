@@ -1,7 +1,9 @@
 """Opening connections, refusing a Redis that cannot keep the promises, and waiting out one that is away."""
 
+import contextlib
 import functools
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -12,8 +14,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
-from redis.sentinel import MasterNotFoundError
+from redis.sentinel import MasterNotFoundError, SentinelManagedConnection
 
+from funcgraph_dist import waiting
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.settings import Settings
 from funcgraph_dist.storage.keys import FORMAT, Keys
@@ -22,6 +25,7 @@ T = TypeVar("T")
 logger = logging.getLogger("funcgraph_dist")
 
 _SENTINEL_SCHEMES = {"redis+sentinel": "redis", "rediss+sentinel": "rediss"}
+_SENTINEL_SECONDS = 0.25
 _DEFAULTS = {"protocol": 2, "socket_connect_timeout": 2, "socket_timeout": 15, "socket_keepalive": True}
 
 
@@ -93,6 +97,23 @@ def _sentinel_pool(settings: Settings, overrides: dict[str, Any]) -> redis.Conne
 
 
 class _Sentinels(redis.Sentinel):
+    _next_question = 0.0
+
+    def follow(self, connection: Any) -> None:
+        """Leave a primary that has been replaced. A live one takes writes for ten more seconds, and loses them."""
+        pool = connection.connection_pool
+
+        def ask() -> None:
+            with contextlib.suppress(redis.RedisError):
+                pool.get_master_address()
+            self._next_question = time.monotonic() + _SENTINEL_SECONDS
+
+        if time.monotonic() >= self._next_question:
+            self._next_question = math.inf
+            waiting.in_thread(ask, "funcgraph-sentinel")  # a sentinel that is down must not hold up writes
+        if pool.master_address != (connection.host, connection.port):
+            connection.disconnect()
+
     def discover_master(self, service_name: str) -> Any:
         try:
             return super().discover_master(service_name)
@@ -104,6 +125,8 @@ class _Sentinels(redis.Sentinel):
 
 def exchange(connection: Any, action: Callable[[], T]) -> T:
     """Use a connection that is kept for good. Left to reconnect by itself, it would not ask Sentinel where to."""
+    if isinstance(connection, SentinelManagedConnection):
+        connection.connection_pool.sentinel_manager.follow(connection)
     try:
         connection.connect()
         return action()
