@@ -89,6 +89,13 @@ def metered(n):
     return work(f"metered {n}", n)
 
 
+@task(limit=Limit("trickle", concurrency=2))
+async def trickle(n):
+    """Granted in quick succession, so that a cancel falls between two grants."""
+    with Attempt(f"trickle {n}") as attempt:
+        return attempt.result(n)
+
+
 @task(cache_policy=CachePolicy())
 def cached(n):
     return work(f"cached {n}", n, 0.2)
@@ -205,6 +212,8 @@ def slow(n):
 
 @flow
 def endless(n):
+    for i in range(300):
+        trickle(i)
     total([tree("tree", n, 1), asquare("long", n, 1), flaky(n), *(seated(i) for i in range(4))])
     sleep(3600).result()
 
