@@ -129,7 +129,7 @@ def _take_back_answers(journal: Journal) -> list[Question]:
 
 def abandon(holder: Holder, cause: BaseException) -> None:
     """The caller has gone: Ctrl-C, a cancelled `ainvoke`, a closed stream. Free the thread, which stays resumable."""
-    error = RunCancelledError(f"The caller stopped the run ({type(cause).__name__}). Invoke with None to carry on.")
+    error = RunCancelledError(f"The run was stopped by {type(cause).__name__}. Invoke with None to carry on.")
     holder.stop(error, withdraw=True)
     journal = holder.journal
     closed = journal.link.outbox.request(
