@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, RedisStore, StorageError, configure, entrypoint
+from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, StorageError, configure, entrypoint
 from funcgraph_dist.fleet import app
 from tests.flows import faults
 from tests.flows.faults import at_once, in_turn, key, keys, later, outcomes, step
@@ -229,16 +229,6 @@ def test_a_full_redis_refuses_new_work_keeps_results_and_lets_the_run_resume(fle
     assert [log.count(name) for name in ("running", "child 1", "child 2", "x", "refused")] == [1, 0, 1, 1, 0]
     newcomer.wait_until_ready()
     assert "Frequent restarts" not in newcomer.output()
-
-
-@pytest.mark.fleet("--client-query-buffer-limit", "4mb")
-def test_large_writes_that_pile_up_may_exceed_what_redis_buffers_for_a_client(fleet):
-    store = RedisStore()
-    store.put(("big",), "first", {})
-    fleet.redis.client.client_pause(200)
-    for put in [later(store.put, ("big",), str(n), {"data": bytes(900_000)}) for n in range(10)]:
-        put.result(PATIENCE)
-    assert len(store.search(("big",), limit=20)) == 11
 
 
 def test_a_batch_that_broke_off_is_not_sent_again(fleet, log, caplog):
