@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import waiting
@@ -51,7 +51,8 @@ class Completions:
         self._late: list[tuple[int, int, Callable[[], object]]] = []
         self._tickets = itertools.count()
         self._bells: set[queue.SimpleQueue[None]] = set()
-        self._pausing: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        self._pausing: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()  # those that were given a pause
+        self._carriers: set[asyncio.Task[Any]] = set()  # the same, until their own callbacks have run
 
     def on_own_loop(self) -> bool:
         return self.loop is not None and threading.get_ident() == self._thread
@@ -103,7 +104,7 @@ class Completions:
             if self._pump and future.error is not None:
                 self.failing = order
                 if isinstance(future.error, Paused):
-                    self._pausing.update(awaiters(future))
+                    self._mark_pausing(awaiters(future))
             future.settle()
             self.in_callbacks += 1
         try:
@@ -155,7 +156,19 @@ class Completions:
     def hand_pause(self) -> None:
         """The current asyncio task is being given a pause, and so will those be that await it."""
         if self.on_own_loop() and (task := asyncio.current_task()):
-            self._pausing.update([task, *awaiters(task)])
+            self._mark_pausing([task, *awaiters(task)])
+
+    def _mark_pausing(self, tasks: Iterable[asyncio.Task[Any]]) -> None:
+        for task in tasks:
+            if task not in self._pausing:
+                self._pausing.add(task)
+                self._carriers.add(task)
+                task.add_done_callback(self._on_carrier_done)
+
+    def _on_carrier_done(self, task: asyncio.Task[Any]) -> None:
+        self._carriers.discard(task)
+        if not self._scope.error:
+            self.begin_unwinding()
 
     def has_pause(self) -> bool:
         """Whether the current asyncio task was given a pause, which `return_exceptions=True` makes a mere value."""
@@ -163,7 +176,8 @@ class Completions:
 
     def is_unwinding(self) -> bool:
         """What the caller gives up because a pause is passing through it is no part of its path."""
-        return self.unwinding or is_pause(sys.exception())
+        # A pause may reach its TaskGroup much later, as when a connection is closed on the way.
+        return self.unwinding or is_pause(sys.exception()) or any(task.done() for task in list(self._carriers))
 
     def pass_barriers(self) -> None:
         """The caller has ended, and nothing is left of it that could miss."""

@@ -44,12 +44,13 @@ def chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def awaiters(future: Any) -> Iterator[asyncio.Task[Any]]:
-    """The asyncio tasks that await a future: directly, through `gather` or `shield`, or through each other.
+    """The asyncio tasks that await a future: directly, through each other, a TaskGroup, `gather` or `shield`.
 
-    asyncio has no public way to ask. A task's callback is its own method; the other two close over their own future.
+    asyncio has no public way to ask. The callback of a task or a group is its method; the last two close over a future.
     """
     for callback, _ in future._callbacks or ():
-        if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
+        owner = getattr(callback, "__self__", None)
+        if isinstance(task := getattr(owner, "_parent_task", owner), asyncio.Task):
             yield task
             yield from awaiters(task)
         elif getattr(callback, "__module__", None) == "asyncio.tasks":

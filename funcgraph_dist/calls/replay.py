@@ -11,7 +11,7 @@ alone do not either, since callers put fresh ids in them. So a call takes the fi
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import codec
@@ -142,7 +142,8 @@ class Replay:
         view = self._view(values, spec)
         alike: Pile = self._by_shape[key][madeup.shape(view)]
         if self._top(alike, branch):
-            for record in reversed(alike):
+            earliest_first: Iterator[Record] = reversed(alike)
+            for record in earliest_first:
                 if record.name in self.unmatched and may_own(record) and self._only_made_up(record.spec, spec, view):
                     return record
         while pile and self._top(pile, branch, may_own):
