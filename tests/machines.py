@@ -56,7 +56,9 @@ class Network(contextlib.ExitStack):
         return process
 
 
-def partition_and_heal(network, folder, cut, other):
+def partition_and_heal(network, folder, cut, other, *, brief):
+    """After a brief cut, the stale attempt writes while its successor runs, so only the attempt check refuses it."""
+
     def starts(worker, since):
         found = notes.read(folder)
         return [each for each in found if each.kind == "start" and each.pid == worker.pid and each.time > since]
@@ -65,15 +67,19 @@ def partition_and_heal(network, folder, cut, other):
         return any(each.kind == kind and facts.items() <= vars(each).items() for each in notes.read(folder))
 
     stale = wait_for(lambda: starts(cut, time.time() - 0.3), what="the worker to begin a call")[-1]
+    rejoins = cut.output().count("Rejoining")
     network.partition("cut")
     began = time.time()
     notes.note("fault", folder, name="partition", process=cut.pid)
     (successor,) = wait_for(lambda: [each for each in starts(other, began) if each.call == stale.call], what="takeover")
     print(f"The call restarted on the other worker {(successor.time - began) / terms.LEASE:.2f} leases after the cut.")
-    wait_for(lambda: has_noted("end", attempt=stale.attempt), what="the stale attempt to return")
-    wait_for(lambda: has_noted("value", thread=stale.thread), what="its run to end during the partition")
+    if not brief:
+        wait_for(lambda: has_noted("end", attempt=stale.attempt), what="the stale attempt to return")
+        wait_for(lambda: has_noted("value", thread=stale.thread), what="its run to end during the partition")
     network.connect("cut")
     healed = time.time()
+    wait_for(lambda: cut.output().count("Rejoining") > rejoins, what="the worker to rejoin")
+    assert not (brief and has_noted("end", attempt=successor.attempt)), "The worker came back too late. Try again."
     # A job granted just before the cut may arrive now, so wait for one whose result somebody takes.
     wait_for(
         lambda: any(has_noted("seen", token=terms.token(each.attempt, "result")) for each in starts(cut, healed)),
@@ -107,7 +113,8 @@ def run(folder, network):
     workers = [python(host, "-m", "celery", "-A", "workers", "worker", "-n", host) for host in ("cut", "other")]
     wait_for(lambda: client.scard("{funcgraph}:serving:celery") == 2, what="both workers to join")
     coordinator = python("coordinator", "-c", "from tests.chaos.coordinator import main; main('run', ['slow'])")
-    partition_and_heal(network, folder, *workers)
+    for brief in (True, False):
+        partition_and_heal(network, folder, *workers, brief=brief)
     (folder / "stop").touch()
     assert coordinator.wait() == 0, coordinator.output()
     assert python("coordinator", "-c", "from tests.chaos.coordinator import delete; delete()").wait() == 0
