@@ -5,6 +5,7 @@ import contextvars
 import logging
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future
+from concurrent.futures._base import _AsCompletedWaiter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -12,6 +13,7 @@ from funcgraph_dist.calls import branches, dispatch
 from funcgraph_dist.calls.pausing import Paused
 
 if TYPE_CHECKING:
+    from funcgraph_dist.calls.completions import Completions
     from funcgraph_dist.calls.ledger import Ledger
     from funcgraph_dist.calls.task import Task
 
@@ -126,7 +128,9 @@ class SyncAsyncFuture(Future[T]):
             return
         self._state = _FINISHED
         for waiter in self._hooks or ():
-            (waiter.add_result if self.error is None else waiter.add_exception)(self)
+            # A `wait()` that is over hears of no more, however long its thread takes to return.
+            if isinstance(waiter, _AsCompletedWaiter) or not waiter.event.is_set():
+                (waiter.add_result if self.error is None else waiter.add_exception)(self)
 
     def run_callbacks(self) -> None:
         # They run at once, so a branch that awaits this future gets to its next wait before another one completes.
@@ -199,7 +203,7 @@ class SyncAsyncFuture(Future[T]):
     @property
     def _condition(self) -> Any:  # type: ignore[override]
         completions = self.ledger.completions
-        return _PollingLock(self) if completions.in_background else completions.lock
+        return _PollingLock(completions) if completions.in_background else completions.lock
 
     @property
     def _waiters(self) -> "_Waiters":  # type: ignore[override]
@@ -216,24 +220,29 @@ class SyncAsyncFuture(Future[T]):
 
 
 class _PollingLock:
-    """`concurrent.futures` takes this to see whether a future is done.
+    """`wait()` and `as_completed()` begin by acquiring this for each future, and then see which are done.
 
-    With outcomes released in the background that is a matter of timing, so each look is recorded as a `done()` is.
+    With outcomes released in the background that is a matter of timing, so it is recorded, as one miss.
     """
 
-    def __init__(self, future: SyncAsyncFuture[Any]) -> None:
-        self._future = future
-        self._completions = future.ledger.completions
+    def __init__(self, completions: "Completions") -> None:
+        self._completions = completions
+        self._lock: Any = completions.lock
 
     def acquire(self) -> None:
-        self._completions.lock.acquire()
-        if not self._completions.advance(self._future.is_settled):
-            self._completions.miss(self._future.call.branch)
+        first = not self._lock._is_owned()
+        self._lock.acquire()
+        if first:
+            self._completions.advance(bool)
+            self._completions.miss(-1)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
 
     def release(self, *_: object) -> None:
-        self._completions.lock.release()
+        self._lock.release()
 
-    __enter__, __exit__ = acquire, release
+    __exit__ = release
 
 
 class _Waiters(list[Any]):
@@ -258,8 +267,13 @@ class _Event:
         self._set = True
         self.ledger.completions.wake_threads()
 
+    def is_set(self) -> bool:
+        return self._set
+
     def clear(self) -> None:
         self._set = False
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self.ledger.completions.wait(lambda: self._set, timeout)
+        in_time = self.ledger.completions.wait(self.is_set, timeout)
+        self._set = True
+        return in_time
