@@ -9,6 +9,7 @@ import pytest
 
 from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, StorageError, configure, entrypoint
 from funcgraph_dist.fleet import app
+from funcgraph_dist.storage import link
 from tests.flows import faults
 from tests.flows.faults import at_once, in_turn, key, keys, later, outcomes, step
 from tests.harness import PATIENCE, new_thread, wait_for
@@ -79,6 +80,34 @@ def test_lost_replies_and_late_copies_of_a_write_act_once(fleet, log, thread):
         assert len(lost) >= 9
         assert len(list(flow.get_state_history(thread))) == 2
         configure(**fleet.settings)
+
+
+@pytest.mark.fleet(lease_seconds=10)
+def test_a_write_just_before_a_process_leaves_acts_once(fleet):
+    store, puts, goodbyes = RedisStore(), [], []
+
+    def pile_up_behind_the_first_put(request):
+        if b"store_put" in request:
+            puts.append(request)
+            wait_for(lambda: len(puts) > 1 or outbox.backlog() >= 2)
+        return request
+
+    def lose_the_reply_to_the_goodbye(request, reply):
+        if b"leave" in request:
+            goodbyes.append(request)
+        return None if b"leave" in request and len(goodbyes) == 1 else reply
+
+    with Proxy(fleet.redis) as proxy:
+        configure(redis_url=proxy.url)
+        outbox = link.current().outbox
+        proxy.on_request, proxy.on_reply = pile_up_behind_the_first_put, lose_the_reply_to_the_goodbye
+        later(store.put, ("n",), "first", {})
+        wait_for(lambda: puts)
+        second = later(store.put, ("n",), "second", {})
+        wait_for(outbox.backlog)
+        configure(**fleet.settings)
+        second.result(PATIENCE)
+    assert (len(puts), len(goodbyes)) == (2, 2)
 
 
 def test_every_waiter_hears_that_redis_came_back_empty_and_the_worker_rejoins(fleet, log):

@@ -117,6 +117,10 @@ class Outbox:
     def _round_trip(self, ops: list[Op]) -> dict[int, list[bytes]]:
         if not ops:
             return {}
+        if len(ops) > 1 and ops[-1] is LAST:  # leaving deletes the record by which a batch sent twice acts once
+            earlier = self._round_trip(ops[:-1])
+            self._round_trip([LAST])
+            return earlier
         arguments: list[Any] = []
         for op in ops:
             arguments += (op[0], len(op) - 1, *op[1:])
