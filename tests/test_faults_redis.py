@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, StorageError, configure, entrypoint
+from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, RedisStore, StorageError, configure, entrypoint
 from funcgraph_dist.fleet import app
 from funcgraph_dist.storage import link
 from tests.flows import faults
