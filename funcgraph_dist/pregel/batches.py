@@ -95,6 +95,8 @@ class Batches:
                 for task in indexes:
                     task.cancel()
             await asyncio.gather(*indexes, return_exceptions=True)
+            if isinstance(error, Paused) and (caller := find_scope()):
+                caller.ledger.completions.hand_pause()
             raise
 
     def _spread(self, inputs: Sequence[Any], config: Configs) -> tuple[Sequence[AnyConfig | None], int | None]:

@@ -58,7 +58,8 @@ class Invocation:
 
         try:
             for page in streams.pages(journal, self.events, is_over, ask_always=True):
-                end, question = _index(page, "end"), _index(page, "interrupt")
+                # A task outlives the leg that called it, so a leg's end is not that of a stream nested in the task.
+                end, question = len(page) if self.ns else _index(page, "end"), _index(page, "interrupt")
                 yield from self._read(chunks, page[: min(question, end)])
                 if question < end:  # its reader may leave and answer at once, so the pause must be recorded first
                     waiting.wait(future)

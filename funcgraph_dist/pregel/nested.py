@@ -1,5 +1,6 @@
 """A graph that is invoked by a body or a task."""
 
+import asyncio
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.calls.log import Log, writer_of
+from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import SerializationError, StorageError
 from funcgraph_dist.pregel import streams
@@ -114,7 +116,11 @@ class Nested(Invocation):
             page = self._without_failed(page) if afresh else page
             yield from self._read(past, page)
             self._given.update(event.payload for event in page if event.kind in _WRITTEN)
-        yield from super().stream(modes, subgraphs=subgraphs)
+        try:
+            yield from super().stream(modes, subgraphs=subgraphs)
+        except Paused:  # it came by way of another asyncio task
+            self._caller.ledger.completions.hand_pause()
+            raise
 
     def _runs_afresh(self) -> bool:
         """Whether it failed, or was cut short by its caller's failure, and is about to get another chance."""
@@ -160,4 +166,6 @@ class Nested(Invocation):
         self._pages += 1
 
     def abandon(self, cause: BaseException) -> None:
-        self._caller.abort_nested(self.ns, cause, withdraw=True)
+        # A TaskGroup that a pause is passing through cancels the reader. The pause then waits, as for any call.
+        if not (isinstance(cause, asyncio.CancelledError) and self._caller.ledger.completions.is_unwinding()):
+            self._caller.abort_nested(self.ns, cause, withdraw=True)
