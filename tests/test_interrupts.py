@@ -179,9 +179,56 @@ async def asks_a_task(log):
     return await ask(log, "go?")
 
 
+async def asks_in_a_group(log):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(asks_a_task(log))
+
+
+async def asks_in_a_stream(log):
+    return [chunk async for chunk in entrypoint()(asks_a_task).astream(log)]
+
+
+async def asks_in_a_batch(log):
+    async def item(asks):
+        return await asks_itself(log) if asks else await asyncio.sleep(0.03)
+
+    return await entrypoint()(item).abatch([True, False])
+
+
+async def asks_and_tidies_up(log):
+    try:
+        return await ask(log, "go?")
+    finally:
+        await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("asker", [asks_in_a_stream, asks_in_a_batch, asks_and_tidies_up])
+def test_pause_that_is_slow_to_reach_its_task_group_cancels_no_call(asker, distributed, log, thread):
+    async def worker():
+        try:
+            return await aheld(log, "work")
+        finally:
+            asyncio.get_running_loop().call_later(0.05, log.add, "free work")  # a cancel would get there first
+
+    @entrypoint(checkpointer=RedisSaver())
+    async def flow(log):
+        async with asyncio.TaskGroup() as group:
+            working = group.create_task(worker())
+            await asyncio.to_thread(log.wait_for, "work")
+            group.create_task(asker(log))
+        return working.result()
+
+    flow.invoke(log, thread)
+    assert log.count("cancelled work") == 0
+    assert flow.invoke(Command(resume="yes"), thread) == "work#1"
+
+
 @pytest.mark.parametrize(
     "asker",
     [
+        asks_in_a_group,
+        asks_in_a_stream,
+        asks_in_a_batch,
         lambda log: ask(log, "go?"),
         asks_itself,
         asks_a_task,
@@ -189,7 +236,17 @@ async def asks_a_task(log):
         lambda log: asyncio.gather(asyncio.shield(asks_a_task(log))),
         lambda log: entrypoint()(asks_itself).ainvoke(log),
     ],
-    ids=["task", "coroutine", "task in a coroutine", "wait_for", "gather of a shield", "entrypoint"],
+    ids=[
+        "group",
+        "stream",
+        "batch",
+        "task",
+        "coroutine",
+        "task in a coroutine",
+        "wait_for",
+        "gather of a shield",
+        "entrypoint",
+    ],
 )
 def test_pause_that_gather_returns_as_a_value_is_not_acted_on(asker, distributed, log, thread):
     async def sibling():

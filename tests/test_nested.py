@@ -256,3 +256,37 @@ def test_an_async_task_may_not_block_its_shared_loop_on_it(distributed, way):
 
     with pytest.raises(asyncio.InvalidStateError, match="ainvoke"):
         entrypoint()(lambda _: blocks().result()).invoke(0)
+
+
+def test_a_task_that_streams_it_loses_no_chunk_when_the_run_fails_meanwhile(distributed, log, thread):
+    @entrypoint(checkpointer=SAVER)
+    def flow(log):
+        chunks = nested.listen(log)
+        log.wait_for("streaming")
+        if log.add("leg") == 1:
+            raise ValueError
+        log.add("speak")
+        return chunks.result()
+
+    with pytest.raises(ValueError):
+        flow.invoke(log, thread)
+    assert flow.invoke(None, thread) == ["late"]
+
+
+def test_streams_in_a_task_group_all_get_to_their_questions(distributed, log, thread):
+    @entrypoint()
+    async def asker(n):
+        await asyncio.sleep(n * 0.03)
+        return await ask(log, n)
+
+    async def read(n):
+        return [chunk async for chunk in asker.astream(n, stream_mode="values")]
+
+    @entrypoint(checkpointer=SAVER)
+    async def flow(inputs):
+        async with asyncio.TaskGroup() as group:
+            readers = [group.create_task(read(n)) for n in inputs]
+        return [each.result() for each in readers]
+
+    answers = {each.id: -each.value for each in flow.invoke([0, 1], thread)["__interrupt__"]}
+    assert flow.invoke(Command(resume=answers), thread) == [[0], [-1]]

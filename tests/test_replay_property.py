@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from funcgraph_dist import Command, RedisSaver, entrypoint
+from funcgraph_dist import Command, RedisCache, RedisSaver, entrypoint
 from tests.flows.programs import Crash, arun, generate, run
 
 SEEDS = int(os.environ.get("REPLAY_SEEDS", 12))
@@ -46,7 +46,7 @@ def test_program_keeps_its_path_and_repeats_no_finished_call(seed, distributed, 
     async def async_body(_):
         return await arun(log, program)
 
-    flow = entrypoint(checkpointer=RedisSaver())(async_body if seed % 3 else body)
+    flow = entrypoint(checkpointer=RedisSaver(), cache=RedisCache())(async_body if seed % 3 else body)
     command, answers, stops = "go", {}, rng.choice([0, 3])
     for _ in range(100):
         stop = stops > 0 and rng.random() < 0.5

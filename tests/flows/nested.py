@@ -54,3 +54,15 @@ def speak(log, words, failures=0, *, writer):
 def speak_and_ask(writer):
     writer("a")
     return interrupt("?")
+
+
+@entrypoint()
+def speak_late(log, writer):
+    log.add("streaming")
+    log.wait_for("speak")
+    writer("late")
+
+
+@task
+def listen(log):
+    return list(speak_late.stream(log, stream_mode="custom"))

@@ -9,10 +9,11 @@ import concurrent.futures
 import random
 import uuid
 
-from funcgraph_dist import entrypoint, interrupt, sleep, task
+from funcgraph_dist import CachePolicy, RetryPolicy, entrypoint, get_stream_writer, interrupt, sleep, task
 
 LEAVES = ["work", "work", "twin", "fresh", "caught", "ask", "ask", "crash", "race", "timeout", "sleep"]
 FORKS = ["sequence", "sequence", "parallel", "parallel", "group", "task", "async task", "nested"]
+FORKS += ["retried", "cached", "streamed", "batch", "watched"]
 
 
 class Crash(Exception):
@@ -53,6 +54,16 @@ def crash(log, label):
 def witness(log, label, value):
     """Being a call, it makes its caller act on the value."""
     log.add(f"saw {label} {value}")
+    get_stream_writer()(label)
+
+
+def each_once(chunks):
+    assert len(set(chunks)) == len(chunks), chunks
+    return chunks
+
+
+def wrapped(children):
+    return [("sequence", f"{child[1]}t", [child]) for child in children]
 
 
 def run(log, node):
@@ -80,7 +91,16 @@ def _run(log, kind, label, children):
         case "sequence":
             return [run(log, child) for child in children]
         case "parallel" | "group":
-            return [future.result() for future in [sync_task(log, ("sequence", f"{c[1]}t", [c])) for c in children]]
+            return [future.result() for future in [sync_task(log, child) for child in wrapped(children)]]
+        case "watched":
+            futures = [async_task(log, child) for child in wrapped(children)]
+            for future in futures:
+                future.add_done_callback(lambda _: None)
+            return [future.result() for future in concurrent.futures.as_completed(futures)]
+        case "batch":
+            return sync_flow.batch([[log, child] for child in children])
+        case "streamed":
+            return each_once(list(sync_flow.stream([log, ("sequence", f"{label}n", children)], stream_mode="custom")))
         case "nested":
             return sync_flow.invoke([log, ("sequence", f"{label}n", children)])
     return _call(log, kind, label, children).result()
@@ -118,6 +138,14 @@ async def _arun(log, kind, label, children):
             return [branch.result() for branch in branches]
         case "nested":
             return await async_flow.ainvoke([log, ("sequence", f"{label}n", children)])
+        case "watched":
+            futures = [sync_task(log, child) for child in wrapped(children)]
+            return [await future for future in asyncio.as_completed(futures)]
+        case "batch":
+            return await async_flow.abatch([[log, child] for child in children])
+        case "streamed":
+            stream = async_flow.astream([log, ("sequence", f"{label}n", children)], stream_mode="custom")
+            return each_once([chunk async for chunk in stream])
     return await _call(log, kind, label, children)
 
 
@@ -133,7 +161,8 @@ def _call(log, kind, label, children):
             return crash(log, label)
         case "sleep":
             return sleep(0.002)
-    return (sync_task if kind == "task" else async_task)(log, ("sequence", f"{label}s", children))
+    parent = {"task": sync_task, "async task": async_task, "retried": retried_task, "cached": cached_task}[kind]
+    return parent(log, ("sequence", f"{label}s", children))
 
 
 @task
@@ -144,6 +173,19 @@ def sync_task(log, node):
 @task
 async def async_task(log, node):
     return await arun(log, node)
+
+
+@task(retry_policy=RetryPolicy(initial_interval=0, jitter=False, retry_on=ConnectionError))
+async def retried_task(log, node):
+    value = await arun(log, node)
+    if log.add(f"dropped {node[1]}") == 1:
+        raise ConnectionError
+    return value
+
+
+@task(cache_policy=CachePolicy())
+def cached_task(log, node):
+    return run(log, node)
 
 
 @entrypoint()
