@@ -398,3 +398,31 @@ def test_many_alike_branches_each_get_their_own_result(argument, log, thread):
     flow.invoke(YES, thread)
     assert seen[0] == seen[1]
     assert log.count("same") == 200
+
+
+def test_timeout_that_falls_due_as_another_branch_fails_happens_again(log, thread):
+    @durable
+    async def flow(_):
+        deadline = asyncio.timeout(0.1 if log.add("leg") > 1 else 30)
+
+        async def waiter():
+            try:
+                async with deadline:
+                    return await held(log, "slow")
+            except TimeoutError:
+                log.add("free slow")
+                return await stamp(log, "fallback")
+
+        async def failer():
+            try:
+                return await flaky(log, "work")
+            except ValueError:
+                deadline.reschedule(0)
+                await asyncio.to_thread(log.wait_for, "fallback")
+                raise
+
+        return await asyncio.gather(waiter(), failer())
+
+    with pytest.raises(ValueError):
+        flow.invoke(0, thread)
+    assert flow.invoke(None, thread) == ["fallback#1", "work#2"]

@@ -27,6 +27,7 @@ class Barriers:
         self.missed: int | None = None  # the number of the latest miss's barrier
         self.doubts: dict[int, list[int]] = defaultdict(list)  # see `doubt`
         self.new: list[Barrier] = []
+        self.failed_in: dict[int, int] = {}  # by the order of a failure, the branch that made the call
         self._ahead = deque(sorted(recorded, key=lambda barrier: barrier.after))
         self._by_branch: dict[str, deque[Barrier]] = defaultdict(deque)
         self._count = max((barrier.number + 1 for barrier in recorded), default=0)
@@ -93,6 +94,12 @@ class Barriers:
         for after in self.doubts.pop(branch, ()):
             self.record(branch, after)
 
+    def detach(self, branch: int) -> None:
+        """The branch goes on, so its misses were timeouts of its own that fell due as another's call failed."""
+        for barrier in [each for each in self.new if each.cause and self.failed_in.get(each.cause) != branch]:
+            for _ in range(barrier.misses.pop(str(branch), 0)):
+                self.record(branch, barrier.after)
+
     def take_new(self) -> list[list[Any]]:
         new, self.new = self.new, []
-        return [[each.number, each.after, each.cause, each.misses, each.elapsed] for each in new]
+        return [[each.number, each.after, each.cause, each.misses, each.elapsed] for each in new if each.misses]

@@ -102,7 +102,7 @@ class Completions:
             self.latest = max(self.latest, order)
             self._ledger.read_outcome(future)
             if self._pump and future.error is not None:
-                self.failing = order
+                self.failing, self.barriers.failed_in[order] = order, future.call.branch
                 if isinstance(future.error, Paused):
                     self._mark_pausing(awaiters(future))
             future.settle()

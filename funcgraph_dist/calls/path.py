@@ -56,6 +56,8 @@ class Path:
         branch = self.branches.current()
         if self._barriers.doubts:
             self._barriers.confirm(branch.number)
+        if self._barriers.new and (handling is None or isinstance(handling, TimeoutError)):
+            self._barriers.detach(branch.number)
         if handling is not None:
             self._blame_miss(handling)
         self._barriers.missed = None
