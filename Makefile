@@ -18,11 +18,11 @@ test: redis .venv-test/installed
 test-tools: redis .venv-test/installed
 	.venv-test/bin/python -m pytest -ra -m tools $(ARGS)
 
-lint: .venv-lint/installed
-	.venv-lint/bin/ruff check .
-	.venv-lint/bin/ruff format --check .
-	.venv-lint/bin/mypy
-	.venv-lint/bin/lint-imports --no-cache
+lint: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports --no-cache
 
 bench: redis .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -38,6 +38,14 @@ def wait_for(condition, timeout=PATIENCE, what=None):
     return value
 
 
+def is_alive(process):
+    """Whether a psutil process is there, and no zombie. It may go at any moment."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def unique():
     return secrets.token_hex(6)
 

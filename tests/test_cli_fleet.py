@@ -10,7 +10,7 @@ import pytest
 from funcgraph_dist import configure
 from tests.conftest import EMBEDDED
 from tests.flows import cli as flows
-from tests.harness import Process, new_thread, wait_for
+from tests.harness import Process, is_alive, new_thread, wait_for
 from tests.test_cli import as_json, funcgraph
 
 APP = """
@@ -127,6 +127,6 @@ def test_dev_reloads_its_worker_and_ctrl_c_stops_everything(embedded):
         assert dev.wait() == 0, dev.output()
 
         def have_ended():
-            return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in children)
+            return not any(map(is_alive, children))
 
         wait_for(have_ended)

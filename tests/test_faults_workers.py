@@ -11,7 +11,7 @@ from funcgraph_dist import FuncgraphError, UnknownTaskError, WorkerLostError, en
 from funcgraph_dist.fleet import app
 from tests.flows import faults
 from tests.flows.faults import at_once, in_turn, keys, later, outcomes, step, wait_leases, worker_of
-from tests.harness import PATIENCE, wait_for
+from tests.harness import PATIENCE, is_alive, wait_for
 
 AHEAD = """
 import time
@@ -21,7 +21,7 @@ time.time, time.time_ns = lambda: seconds() + 86400, lambda: nanoseconds() + 864
 
 
 def keepers(worker):
-    return [child for child in psutil.Process(worker.pid).children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in psutil.Process(worker.pid).children() if is_alive(child)]
 
 
 @pytest.mark.fleet(lease_seconds=600)
