@@ -1,5 +1,7 @@
 """How rates hold as work, workers and limits grow, and what a call costs in memory and CPU."""
 
+import subprocess
+import sys
 import time
 import tracemalloc
 
@@ -141,3 +143,5 @@ def cold_start(_):
     """
     took = seconds(lambda: run_python(program, env={"FUNCGRAPH_REDIS_URL": None}), "4\n")
     yield Figure("Python's start, import, a first embedded call and exit", took, "s")
+    command = [sys.executable, "-m", "funcgraph_dist.cli", "--help"]
+    yield Figure("funcgraph --help", seconds(lambda: subprocess.run(command, capture_output=True).returncode, 0), "s")

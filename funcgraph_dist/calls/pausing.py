@@ -1,6 +1,7 @@
 """The signal that unwinds a caller which has to wait for an answer, and reading it out of exception chains."""
 
 import asyncio
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -44,15 +45,18 @@ def chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def awaiters(future: Any) -> Iterator[asyncio.Task[Any]]:
-    """The asyncio tasks that await a future: directly, through each other, a TaskGroup, `gather` or `shield`.
+    """The asyncio tasks that await a future: directly, through each other or a TaskGroup, or by asyncio's helpers.
 
-    asyncio has no public way to ask. The callback of a task or a group is its method; the last two close over a future.
+    asyncio has no public way to ask. The callback of a task or a group is its method. Those of `gather` and `shield`
+    close over a future, and that of Python 3.11's `wait_for` is a partial of one.
     """
     for callback, _ in future._callbacks or ():
         owner = getattr(callback, "__self__", None)
         if isinstance(task := getattr(owner, "_parent_task", owner), asyncio.Task):
             yield task
             yield from awaiters(task)
+        elif isinstance(callback, functools.partial) and getattr(callback.func, "__name__", "") == "_release_waiter":
+            yield from awaiters(callback.args[0])
         elif getattr(callback, "__module__", None) == "asyncio.tasks":
             for name, cell in zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True):
                 if name == "outer":

@@ -135,6 +135,9 @@ class HistoryCheck:
         self.evidence = evidence
         self.kinds = {each.call: each.step for each in evidence.attempts.values()}
         self.cancelled_at = {each.run: each.time for each in reversed(evidence.notes["cancelled"])}
+        self.returned_at = {
+            (each.call, each.pid): evidence.ends.get(id, math.inf) for id, each in evidence.attempts.items()
+        }
         self.written, self.recorded, self.granted = set(), set(), Counter()
         self.forget()
 
@@ -192,9 +195,16 @@ class HistoryCheck:
                 self.holders.pop(call, None)
             if record.get("fault") == "lost" and record["attempt"] < 3:
                 yield f"given up before three deaths: {call}"
-        if step.grants and len(seated := [call for call in self.holders if self.is_a("seated", call)]) > terms.SEATS:
-            yield f"granted beyond a limit: {seated}"
         self.runs.update((run, record["status"]) for run, record in step.runs.items())
+        if step.grants:
+            time = step.calls[step.grants[0][0]]["started"]
+            if len(seated := [call for call in self.holders if self.has_seat(call, time)]) > terms.SEATS:
+                yield f"granted beyond a limit: {seated}"
+
+    def has_seat(self, call, time):
+        """In a cancelled run, a call's record says "running" for a moment even if its attempt has returned."""
+        has_returned = self.returned_at.get((call, self.holders[call]), math.inf) < (time + 1) / 1000
+        return self.is_a("seated", call) and not (has_returned and self.runs.get(call.partition("-")[0]) == "cancelled")
 
 
 def check_processes(evidence):
