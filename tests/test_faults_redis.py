@@ -186,6 +186,25 @@ def test_a_deleted_job_is_sent_again_for_a_call_that_shares_its_cache_entry(flee
     faults.wait_until_queued(fleet, 1)
 
 
+def test_a_job_that_is_deleted_on_its_way_to_a_worker_runs_once_whether_or_not_it_arrives(fleet, log):
+    deleted = []
+
+    def delete_in_transit(request, reply):
+        if b"XREAD" not in request or b"faults.step" not in reply or len(deleted) == 2:
+            return reply
+        (inbox,) = [each for each in keys(fleet, "inbox:*") if each in request]
+        deleted.append(fleet.redis.client.xtrim(inbox, 0, approximate=False))
+        faults.wait_leases(fleet, 0.6)  # in which the worker compares its jobs with Redis's, several times
+        return reply if len(deleted) == 1 else None
+
+    with Proxy(fleet.redis) as proxy:
+        proxy.on_reply = delete_in_transit
+        faults.start_worker(fleet, env={"FUNCGRAPH_REDIS_URL": proxy.url})
+        assert outcomes.invoke([(step, log, "arrives")]) == ["arrives"]
+        assert outcomes.invoke([(step, log, "lost")]) == ["lost"]
+    assert (len(deleted), log.count("arrives"), log.count("lost")) == (2, 1, 1)
+
+
 def test_deleted_jobs_are_sent_again_and_a_deleted_record_is_an_error(fleet, log, thread, caplog):
     client = fleet.redis.client
     names = [f"call {n}" for n in range(40)]

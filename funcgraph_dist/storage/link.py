@@ -32,7 +32,8 @@ class Link:
         self.settings = chosen
         self.id = secrets.token_hex(6)
         self.keys = Keys(chosen.namespace)
-        self.handlers: dict[bytes, Callable[..., None]] = {}  # by kind of message; they run on the listener's thread
+        # By kind of message; they run on the listener's thread. A mark only moves the cursor.
+        self.handlers: dict[bytes, Callable[..., None]] = {b"mark": lambda *_: None}
         self.on_tick: list[Callable[[], None]] = []
         self.on_forgotten: list[Callable[[], None]] = []  # Redis reaped this process, or lost some of its writes
         self.on_close: list[Callable[[], None]] = []

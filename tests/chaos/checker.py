@@ -55,7 +55,11 @@ class Evidence:
         self.faults = Counter(each.name for each in self.notes["fault"])
         # The attempts whose result some caller was given.
         self.accepted = [self.attempts[id] for id in {terms.read_token(each.token)[0] for each in self.notes["seen"]}]
+        # A coordinator that was frozen can still be carrying out an order that another has finished.
         ended = {each.thread: each.time for each in self.notes["value"]}
+        for each in [*self.notes["start"], *self.notes["error"]]:
+            if each.thread in ended:
+                ended[each.thread] = max(ended[each.thread], each.time)
         emptyings = zip((f for f in self.notes["fault"] if f.name == "empty_redis"), self.notes["emptied"], strict=True)
         self.emptied = {
             thread

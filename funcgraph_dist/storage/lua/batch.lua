@@ -6,7 +6,7 @@
 -- Reply  ms until a timer is due ('' if none is known); 'new' if the process was not registered, 'gap' if Redis has
 --        lost its previous batch, else ''; then for each verb that replied its index, how many values it gave, and those
 
-local function register(process_id, lease, is_first_batch)
+local function register(process_id, lease, unread, is_first_batch)
   me = { id = process_id, lease = lease, pools = {}, slots = {}, busy = {}, floors = {} }
   processes[process_id], changed_processes[me] = me, true
   redis_call('SET', key('format'), FORMAT, 'NX')
@@ -42,8 +42,8 @@ local function save_all()
 end
 
 local function batch(keys, args, full)
-  begin_batch(keys[1], args[4], full)
-  local process_id, number, reply_key = args[1], args[2], key('reply', args[1])
+  begin_batch(keys[1], full)
+  local process_id, number, unread, reply_key = args[1], args[2], args[4], key('reply', args[1])
   local reply = { '', '' }
   if number ~= '0' then
     -- A batch held up in a dead connection can arrive even after the one that followed it. Nobody reads that reply.
@@ -56,7 +56,7 @@ local function batch(keys, args, full)
   me = get_process(process_id)
   if not me and number == '0' then return reply end
   if not me then
-    register(process_id, tonumber(args[3]), number == '1')
+    register(process_id, tonumber(args[3]), unread, number == '1')
     reply[2] = 'new'
   end
   if unread ~= '' then redis_call('XTRIM', key('inbox', process_id), 'MINID', unread) end

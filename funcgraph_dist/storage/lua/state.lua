@@ -5,15 +5,14 @@ local verbs, timer_actions = {}, {}
 
 local redis_call, prefix, time, now, now_text
 local me -- the record of the process that sent the batch
-local unread -- the first entry of its inbox that it has not read
 local out_of_memory, soonest_timer
 local grants_left -- bounds the time for which one batch blocks Redis
 local runs, calls, processes, lanes, pools, fences, known, reachable -- what has been read or parsed
 local changed_runs, changed_calls, changed_processes, counters, lengths -- what is left to write
 local logged_runs, unlisted_lanes, stirred_pools, opened_gates -- what is left to act on
 
-local function begin_batch(namespace, first_unread, full)
-  redis_call, prefix, unread, out_of_memory = redis.call, namespace, first_unread, full
+local function begin_batch(namespace, full)
+  redis_call, prefix, out_of_memory = redis.call, namespace, full
   time = redis_call('TIME')
   now = time[1] * 1000 + math.floor(time[2] / 1000)
   now_text = tostring(now)

@@ -48,19 +48,26 @@ function verbs.owned()
   return { table.concat(found, ' ') }
 end
 
+-- Whether the sender has read all that its inbox was ever sent. An entry that has been deleted may still be on its way,
+-- so the stream's content cannot tell, but only a stream with no later entry accepts the next id. If there was one, a
+-- message behind it lets the sender's cursor pass it.
+local function has_read_all(ms, sequence)
+  if type(redis.pcall('XADD', key('inbox', me.id), ms .. '-' .. (sequence + 1), 'mark', '')) == 'string' then return true end
+  send(me.id, 'mark', '')
+  return false
+end
+
 -- reconcile: take back the attempts whose job never reached the sender.
 --
 -- ARGV   the last inbox entry that it had read, then the fences of the attempts that it had, joined by spaces
 function verbs.reconcile(cursor, running)
-  -- Jobs past that entry are not in the list: they are unread, or were read since and trimmed away by this batch.
-  -- If there are any, as on a busy worker there always are, only attempts from well before the entry are judged.
   local ms, sequence = string.match(cursor, '(%d+)%-(%d+)')
-  local caught_up = unread == ms .. '-' .. (sequence + 1)
-    and #redis_call('XRANGE', key('inbox', me.id), '(' .. cursor, '+', 'COUNT', 1) == 0
-  local has = {}
+  local has, caught_up = {}, nil
   for fence in string.gmatch(running, '%S+') do has[fence] = true end
   for _, fence in ipairs(redis_call('HKEYS', key('held', me.id))) do
     if not has[fence] then
+      if caught_up == nil then caught_up = has_read_all(ms, sequence) end
+      -- A busy worker never catches up. There, only attempts from well before its cursor are judged.
       local call = get_call(string.match(fence, '^[^#]*'))
       if caught_up or call and (call.started or now) < ms - 5000 then take_back(me, fence) end
     end
