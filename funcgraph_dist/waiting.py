@@ -169,7 +169,7 @@ def off_loop(function: Callable[[], T]) -> T:
     if not on_loop():
         return function()
     future: Future[T] = Future()
-    _borrowed_threads().put(functools.partial(_fill, future, function))
+    _borrowed_threads().put(functools.partial(fill, future, function))
     return result(future)
 
 
@@ -177,7 +177,7 @@ def in_thread(function: Callable[[], T], name: str) -> Future[T]:
     """Run a function on a daemon thread of its own, so that it never delays the exit of the process."""
     future: Future[T] = Future()
     threading.Thread(
-        target=contextvars.copy_context().run, args=(_fill, future, function), name=name, daemon=True
+        target=contextvars.copy_context().run, args=(fill, future, function), name=name, daemon=True
     ).start()
     return future
 
@@ -193,13 +193,14 @@ def spawn(function: Callable[[], T], name: str) -> Future[T]:
 def spawn_on(loop: asyncio.AbstractEventLoop, function: Callable[[], T]) -> Future[T]:
     """Run engine code as a task of the loop. Call it on that loop's thread."""
     future: Future[T] = Future()
-    task = loop.create_task(bridged(_fill, future, function))
+    task = loop.create_task(bridged(fill, future, function))
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return future
 
 
-def _fill(future: Future[T], function: Callable[[], T]) -> None:
+def fill(future: Future[T], function: Callable[[], T]) -> None:
+    """Run a function here, and give the future its result or its error."""
     try:
         future.set_result(function())
     except BaseException as error:

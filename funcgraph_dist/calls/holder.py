@@ -13,6 +13,7 @@ from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageErro
 from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage.journal import Journal
 from funcgraph_dist.storage.link import Link
+from funcgraph_dist.storage.outbox import Op
 from funcgraph_dist.storage.records import Outcome, pack
 
 if TYPE_CHECKING:
@@ -41,6 +42,11 @@ def stop_error(reason: str, run_id: str) -> FuncgraphError:
             f"Another process took over run {run_id} while this one's lease had lapsed. Use attach() to follow it."
         )
     return RunCancelledError(f"Run {run_id}, or this call of it, was cancelled, replaced by new input, or deleted.")
+
+
+def close_as_failed(fence: str, error: bytes) -> Op:
+    """The write that ends a leg with this error payload, and frees its thread."""
+    return "close_run", fence, "failed", pack(Outcome(error=error)), "", ""
 
 
 class Holder:
@@ -157,7 +163,7 @@ class Board:
         for fence in () if owned.exception() else owned.result()[0].decode().split():
             if fence not in self.holders:  # if the leg has only just ended, its own close is ahead of this one
                 error = StorageError("Redis lost the end of this run in a crash or a failover. Resume it with None.")
-                self._link.send(("close_run", fence, "failed", pack(Outcome(error=codec.dumps_error(error))), "", 0))
+                self._link.send(close_as_failed(fence, codec.dumps_error(error)))
 
     def _on_audited(self, call_id: bytes, finding: bytes, queue: bytes) -> None:
         run_id = call_id.partition(b"-")[0]

@@ -140,15 +140,15 @@ class Replay:
             for record in pile:
                 self._by_shape[key][madeup.shape(self._recorded_view(record.spec))].append(record)
         view = self._view(values, spec)
-        alike: Pile = self._by_shape[key][madeup.shape(view)]
+        alike = self._by_shape[key][madeup.shape(view)]
         if self._top(alike, branch):
             earliest_first: Iterator[Record] = reversed(alike)
             for record in earliest_first:
                 if record.name in self.unmatched and may_own(record) and self._only_made_up(record.spec, spec, view):
                     return record
         while pile and self._top(pile, branch, may_own):
-            if (earliest := pile.pop()).name not in self._notes.stale:
-                return self._mismatch(earliest, spec, view)
+            if (record := pile.pop()).name not in self._notes.stale:
+                return self._mismatch(record, spec, view)
         return None
 
     def _view(self, values: list[bytes], spec: Spec) -> list[Any]:

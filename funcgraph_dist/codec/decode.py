@@ -132,13 +132,13 @@ class _Chain:
 def _tagged(node: Any) -> list[Any]:
     """Every tagged node within a node."""
     found: list[Any] = []
-    todo = [node]
-    while todo:
-        node = todo.pop()
+    stack = [node]
+    while stack:
+        node = stack.pop()
         tag = tag_of(node)
         if tag is not None:
             found.append(node)
-            todo += node[1].values() if tag is wire.DICT else node[1:]
+            stack += node[1].values() if tag is wire.DICT else node[1:]
     return found
 
 

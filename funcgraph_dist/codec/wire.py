@@ -85,21 +85,21 @@ def pack_large(node: Any) -> bytes:
     """Give the same bytes as `pack`, but copy large binary parts near the top of the tree just once."""
     packer = Packer(strict_types=True, autoreset=False, unicode_errors="surrogatepass")
     blobs: list[tuple[int, bytes | memoryview]] = []
-    todo, allowance = [node], 500
-    while todo:
-        node = todo.pop()
+    stack, allowance = [node], 500
+    while stack:
+        node = stack.pop()
         kind = type(node)
         if kind in (bytes, memoryview) and len(node) >= LARGE:
             blobs.append((len(packer.getbuffer()), node))
         elif kind is list and len(node) <= allowance:
             allowance -= len(node)
             packer.pack_array_header(len(node))
-            todo += reversed(node)
+            stack += reversed(node)
         elif kind is dict and len(node) <= allowance:
             allowance -= len(node)
             packer.pack_map_header(len(node))
             for key, item in reversed(node.items()):
-                todo += (item, key)
+                stack += (item, key)
         else:
             packer.pack(node)
     rest, start = packer.getbuffer(), 0

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
@@ -55,10 +56,7 @@ class Batches:
             with contextlib.suppress(IndexError):  # none is left
                 while True:
                     future, index = due.popleft()
-                    try:
-                        future.set_result(contextvars.copy_context().run(one, index))
-                    except BaseException as error:
-                        future.set_exception(error)
+                    waiting.fill(future, functools.partial(contextvars.copy_context().run, one, index))
 
         try:
             # Not an executor: after Ctrl-C, the process would wait for its threads, and so for their runs.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from funcgraph_dist import codec, waiting
-from funcgraph_dist.calls.holder import Holder, stop_error
+from funcgraph_dist.calls.holder import Holder, close_as_failed, stop_error
 from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.errors import ReplayError, RunCancelledError
 from funcgraph_dist.pregel.checkpoint import Checkpoint, number_of, store_all, stored_all
@@ -113,7 +113,7 @@ def fail(holder: Holder, error: BaseException) -> None:
     if isinstance(error, ReplayError) and (questions := _take_back_answers(journal)):
         journal.request("close_run", "paused", pack(outcome._replace(questions=questions)), _ids(questions), -1)
     else:
-        journal.request("close_run", "failed", pack(outcome), "", 0)
+        journal.link.request(close_as_failed(journal.fence, outcome.error))
 
 
 def _take_back_answers(journal: Journal) -> list[Question]:
@@ -132,9 +132,7 @@ def abandon(holder: Holder, cause: BaseException) -> None:
     error = RunCancelledError(f"The run was stopped by {type(cause).__name__}. Invoke with None to carry on.")
     holder.stop(error, withdraw=True)
     journal = holder.journal
-    closed = journal.link.outbox.request(
-        ("close_run", journal.fence, "failed", pack(Outcome(error=codec.dumps_error(error))), "", 0)
-    )
+    closed = journal.link.outbox.request(close_as_failed(journal.fence, codec.dumps_error(error)))
     waiting.wait(closed, 1)  # briefly: Redis may be away, and the garbage collector may have called this
 
 

@@ -35,10 +35,7 @@ def start_worker(fleet, *args, **options):
 
 
 def start_two_workers(fleet, *args):
-    workers = [start_worker(fleet, *args, wait=False) for _ in range(2)]
-    for worker in workers:
-        worker.wait_until_ready()
-    return workers
+    return fleet.start_workers(2, "--without-mingle", *args, include=[__name__])
 
 
 def worker_of(fleet, log, name):
