@@ -108,7 +108,11 @@ def delete_queued_calls(rig, server, chance):
 @fault(6, "redis")
 def add_garbage(rig, server, chance):
     client, junk = server.client, chance.choice([chance.randbytes(20), b"{}", b"0-0.0", b"call x"])
-    for name in [*client.keys(f"{PREFIX}lane:*"), f"{PREFIX}lanes:sync:celery", f"{PREFIX}timers"]:
+    for lane in client.keys(f"{PREFIX}lane:*"):  # one that has emptied since would come back as a key of our own making
+        client.eval(
+            "if redis.call('EXISTS', KEYS[1]) == 1 then redis.call('ZADD', KEYS[1], 0, ARGV[1]) end", 1, lane, junk
+        )
+    for name in (f"{PREFIX}lanes:sync:celery", f"{PREFIX}timers"):
         client.zadd(name, {junk: 0})
     for inbox in client.keys(f"{PREFIX}inbox:*"):
         client.xadd(inbox, {chance.choice([b"job", b"outcome", b"junk"]): junk}, nomkstream=True)
