@@ -117,8 +117,9 @@ def lane(*, kind: str, queue: str, task: str, depth: int, priority: int = 0, gat
 
 
 def new_run_id() -> str:
-    """Later runs have greater ids, which is what breaks ties in the queue."""
-    return f"{time.time_ns() // 1_000_000:011x}{secrets.token_hex(7)}"
+    """Later runs have greater ids, which is what breaks ties in the queue and in listings."""
+    ms, micros = divmod(time.time_ns() // 1000, 1000)
+    return f"{ms:011x}{micros:03x}{secrets.randbits(44):011x}"
 
 
 def scope_of(name: str) -> str:

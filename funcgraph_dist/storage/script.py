@@ -24,7 +24,8 @@ def _library() -> tuple[str, str]:
     """Its name and source. The name follows the content, so each version of a rolling deploy calls its own."""
     folder = files(__package__) / "lua"
     verbs = sorted((folder / "verbs").iterdir(), key=lambda file: file.name)
-    parts = [folder / "state.lua", *(folder / f"{name}.lua" for name in _SHARED), *verbs, folder / "batch.lua"]
+    parts = [folder / f"{name}.lua" for name in ("state", *_SHARED)]
+    parts += [*verbs, folder / "batch.lua", folder / "entry.lua"]
     state, *rest = (part.read_text("utf-8") for part in parts)
     source = "\n".join([state, keys.LUA, f"local FORMAT = {keys.FORMAT}", *rest])
     name = f"funcgraph_{hashlib.sha256(source.encode()).hexdigest()[:16]}"

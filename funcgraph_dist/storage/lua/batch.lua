@@ -68,13 +68,3 @@ local function batch(keys, args, full)
   if number ~= '0' and processes[process_id] then redis_call('RPUSH', reply_key, number, unpack(reply)) end
   return reply
 end
-
-redis.register_function(NAME, batch)
-
--- A full Redis refuses the function above before it starts. Through this one, leases are still renewed, results
--- recorded and threads deleted, while the verbs that would add work refuse.
-redis.register_function({
-  function_name = NAME .. '_full',
-  callback = function(keys, args) return batch(keys, args, true) end,
-  flags = { 'allow-oom' },
-})
