@@ -35,6 +35,7 @@ class Link:
         # By kind of message; they run on the listener's thread. A mark only moves the cursor.
         self.handlers: dict[bytes, Callable[..., None]] = {b"mark": lambda *_: None}
         self.on_tick: list[Callable[[], None]] = []
+        self.on_listen: list[Callable[[], None]] = []  # the listener has handled what it read, which may be nothing
         self.on_forgotten: list[Callable[[], None]] = []  # Redis reaped this process, or lost some of its writes
         self.on_close: list[Callable[[], None]] = []
         self.cursor = b"0-0"  # the last inbox entry that has been handled
@@ -52,8 +53,8 @@ class Link:
             script.run(self._writer, self.keys.prefix, self._header())
         except redis.RedisError as error:
             raise connect.unusable(chosen, error) from None
-        period = min(1.0, chosen.lease_seconds / 5)
-        self.outbox = Outbox(self._apply, period, lambda: _notify(self.on_tick), self._writer.disconnect)
+        self._period = min(1.0, chosen.lease_seconds / 5)
+        self.outbox = Outbox(self._apply, self._period, lambda: _notify(self.on_tick), self._writer.disconnect)
         self.send = self.outbox.send
         threading.Thread(target=self._listen, name="funcgraph-listener", daemon=True).start()
 
@@ -104,17 +105,18 @@ class Link:
         return reply
 
     def _listen(self) -> None:
-        inbox = self.keys("inbox", self.id)
+        inbox, block = self.keys("inbox", self.id), int(self._period * 1000)
         try:
             connection = self._patience(self._pool.get_connection)
 
             def receive() -> Any:
-                connection.send_command("XREAD", "COUNT", 1000, "BLOCK", 1000, "STREAMS", inbox, self.cursor)
+                connection.send_command("XREAD", "COUNT", 1000, "BLOCK", block, "STREAMS", inbox, self.cursor)
                 return connection.read_response()
 
             while not self.outbox.closed:
                 for _, entries in self._patience(lambda: connect.exchange(connection, receive)) or ():
                     self._handle(entries)
+                _notify(self.on_listen)
             connection.disconnect()
         except StorageError:
             if not self.outbox.closed:
