@@ -1,10 +1,11 @@
-"""python -m benchmarks [NAME ...] [--plot FILE]: print the named figures, or all but `wide`, as a table."""
+"""python -m benchmarks [NAME ...] [--plot FILE]: print the named figures, or all but `wide`, in Markdown."""
 
 import argparse
 import importlib
 import logging
-
-from benchmarks.rig import Stock
+import os
+import resource
+import sys
 
 BENCHMARKS = {
     "celery_peer": ["sequence", "fan_out", "small_runs", "payloads"],
@@ -16,7 +17,6 @@ BENCHMARKS = {
         "fairness",
         "started_runs",
         "dormant_runs",
-        "durable",
         "footprint",
         "cold_start",
     ],
@@ -24,23 +24,44 @@ BENCHMARKS = {
     "langgraph_peer": ["resume", "cache_hit", "chunks", "turns", "from_a_node", "token_delay"],
     "wide": ["wide"],
 }
+PEERS = {"Celery": "#2a6fb0", "LangGraph": "#c9781e"}
+
+
+def times(ratio):
+    return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:#.2g}x"
 
 
 def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def row(figure):
+    """The head of the table in docs/performance.md that a figure belongs to, and its row there."""
+    ours, peer = f"{number(figure.ours)} {figure.unit}", figure.peer and f"{number(figure.peer)} {figure.unit}"
+    if figure.against in PEERS:
+        head = f"| measure | ours | {figure.against} | its best set-up | ratio |\n|---|--:|--:|---|--:|"
+        cells = [ours, peer, figure.setup, times(figure.ratio)]
+    elif figure.setup:
+        head = "| items | usual size | µs each | at ten times the size |\n|---|--:|--:|--:|"
+        cells = [figure.setup, number(figure.peer), number(figure.ours)]
+    else:
+        head = "| measure | figure |\n|---|--:|"
+        cells = [f"{ours}, {figure.ratio:.0%} of {figure.against}" if peer else ours]
+    return head, f"| {' | '.join([figure.measure, *cells])} |"
+
+
 def plot(figures, path):
     from matplotlib.figure import Figure
 
-    compared = [each for each in figures if each.against.startswith(("Celery", "LangGraph"))][::-1]
-    picture = Figure(figsize=(9, 0.36 * len(compared) + 1), layout="constrained")
+    compared = [each for each in figures if each.against in PEERS][::-1]
+    picture = Figure(figsize=(10, 0.36 * len(compared) + 1), layout="constrained")
     axes = picture.subplots()
-    for peer, colour in (("Celery", "#2a6fb0"), ("LangGraph", "#c9781e")):
-        ratios = [each.ratio if each.against.startswith(peer) else float("nan") for each in compared]
-        bars = axes.barh([each.measure for each in compared], [r - 1 for r in ratios], left=1, color=colour)
+    labels = [each.measure.partition(";")[0].replace("`", "") for each in compared]
+    for peer, colour in PEERS.items():
+        ratios = [each.ratio if each.against == peer else float("nan") for each in compared]
+        bars = axes.barh(labels, [r - 1 for r in ratios], left=1, color=colour)
         bars.set_label(f"against {peer}")
-        axes.bar_label(bars, [f"{ratio:.2g}x" for ratio in ratios], padding=3)
+        axes.bar_label(bars, [times(ratio) for ratio in ratios], padding=3)
     axes.set_xscale("log")
     axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
     axes.axvline(1, color="black", linewidth=1)
@@ -59,15 +80,20 @@ def main():
     if unknown := set(options.names) - modules.keys():
         parser.error(f"There is no benchmark {unknown.pop()!r}.")
     logging.getLogger("funcgraph_dist").setLevel(logging.ERROR)
+    os.environ["LANGSMITH_TRACING_V2"] = "false"  # It overrides the other names, and tracing would slow LangGraph.
+    # Celery's 200 calling threads hold more sockets than some systems allow by default.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4096, hard)), hard))
 
-    figures = []
-    print("| measure | ours | compared with | its figure | ratio |\n|---|--:|---|--:|--:|")
-    with Stock() as stock:
-        for name in options.names or [name for name in modules if name != "wide"]:
-            for each in getattr(importlib.import_module(f"benchmarks.{modules[name]}"), name)(stock):
-                figures.append(each)
-                beside = f"{each.against} | {number(each.peer)} | {each.ratio:.2f}x" if each.peer else "| |"
-                print(f"| {each.measure} | {number(each.ours)} {each.unit} | {beside} |", flush=True)
+    figures, tables = [], {}
+    for name in options.names or [name for name in modules if name != "wide"]:
+        for figure in getattr(importlib.import_module(f"benchmarks.{modules[name]}"), name)():
+            figures.append(figure)
+            head, line = row(figure)
+            tables.setdefault(head, []).append(line)
+            print(line, file=sys.stderr, flush=True)
+    for head, lines in tables.items():
+        print("", head, *lines, sep="\n")
     if options.plot:
         plot(figures, options.plot)
 

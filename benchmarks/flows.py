@@ -1,7 +1,9 @@
 """The work that is measured, written for funcgraph_dist. Workers import this."""
 
 import asyncio
+import random
 import time
+from functools import cache
 
 from funcgraph_dist import (
     CachePolicy,
@@ -133,10 +135,20 @@ def sleeper(seconds):
     sleep(seconds).result()
 
 
+@cache
+def noise(size):
+    return random.randbytes(size)
+
+
+def echoed_intact(call, size, times):
+    """Whether each payload came back whole. No two are alike, and none can be compressed."""
+    payloads = (random.randbytes(8) + noise(size - 8) for _ in range(times))
+    return [call(payload) == payload for payload in payloads]
+
+
 @saved
 def round_trips(request):
-    size, times = request
-    return [len(echo(bytes([n % 256]) * size).result()) for n in range(times)]
+    return echoed_intact(lambda payload: echo(payload).result(), *request)
 
 
 @saved

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import partial
 from types import SimpleNamespace
 from typing import TypedDict
 
@@ -14,10 +15,14 @@ from langgraph.types import CachePolicy, Command, interrupt
 
 import funcgraph_dist
 from benchmarks import flows
-from benchmarks.rig import Figure, our_fleet, seconds
+from benchmarks.celery_peer import call, numbers
+from benchmarks.rig import Figure, both_fleets, echoes, once, our_fleet, race, seconds
+from benchmarks.stock import make_app
 from tests.harness import new_thread
 
-PEER = "LangGraph, in memory"
+PEER = "LangGraph"
+# Memory does not outlast a crash, so LangGraph gives up nothing here if it saves only on exit.
+DURABILITIES = {f'`durability="{mode}"`': {"durability": mode} for mode in ("async", "exit")}
 
 
 def _theirs():
@@ -54,80 +59,107 @@ def _theirs():
     return SimpleNamespace(in_sequence=in_sequence, then_ask=then_ask, turn=turn)
 
 
-def resume(_):
-    def measure(side, command, rounds):
-        def paused():
-            side.then_ask.invoke(10_000, thread := new_thread())
-            return (thread,)
-
-        answer = command(resume="yes")
-        return seconds(lambda thread: side.then_ask.invoke(answer, thread), [sum(range(10_000)), "yes"], rounds, paused)
-
-    peer = measure(_theirs(), Command, 1)  # making its 10,000 calls takes most of a minute
-    with our_fleet():
-        yield Figure("resuming 10,000 finished calls", measure(flows, funcgraph_dist.Command, 3), "s", peer, PEER)
+def versus(fleet, make_side, *args, **kwargs):
+    """Race `make_side(flows, options of invoke)` on ours, and on LangGraph in each of its modes."""
+    peers = {name: make_side(_theirs(), options) for name, options in DURABILITIES.items()}
+    return race(fleet, {"ours": make_side(flows, {})}, peers, *args, **kwargs)
 
 
-def cache_hit(_):
-    def measure(side):
-        values = list(range(200))
-        side.in_sequence.invoke(("cached", values), new_thread())
-        return seconds(lambda: side.in_sequence.invoke(("cached", values), new_thread()), values) / 200 * 1000
+def resume():
+    """LangGraph's cost per call rises with the size of the run, so one size alone would mislead."""
 
-    with our_fleet():
-        yield Figure("a cache hit", measure(flows), "ms", measure(_theirs()), PEER)
+    def side(work, options):
+        answer = (funcgraph_dist.Command if work is flows else Command)(resume="yes")
+
+        def one_round(count):
+            work.then_ask.invoke(count, thread := new_thread(), **options)
+            return seconds(lambda: work.then_ask.invoke(answer, thread, **options), [sum(range(count)), "yes"], 1)
+
+        return one_round
+
+    def figure(count, took, peer, setup):
+        return Figure(f"resuming a run of {count:,} finished calls", took * 1000, "ms", peer * 1000, PEER, setup)
+
+    with our_fleet() as fleet:
+        for count, rounds in ((10, 9), (100, 5), (1000, 3)):
+            took, peer, setup = versus(fleet, side, count, heat=10, rounds=rounds)
+            yield figure(count, took * count, peer * count, setup)
+        # LangGraph takes most of a minute to make these calls, so each side has one round.
+        yield figure(10_000, side(flows, {})(10_000), side(_theirs(), DURABILITIES[setup])(10_000), setup)
 
 
-def chunks(_):
-    def measure(side):
-        def stream():
-            return list(side.in_sequence.stream(("chatter", [10_000]), new_thread(), stream_mode="custom"))
+def cache_hit():
+    def side(work, options):
+        return once(lambda count: work.in_sequence.invoke(("cached", numbers(count)), new_thread(), **options), numbers)
 
-        return 10_000 / seconds(stream, list(range(10_000)))
-
-    with our_fleet():
-        yield Figure("10,000 chunks streamed from a task", measure(flows), "chunks/s", measure(_theirs()), PEER)
+    with our_fleet() as fleet:
+        took, peer, setup = versus(fleet, side, 200, heat=200)  # The heat fills the cache.
+    yield Figure("a cache hit", took * 1000, "ms", peer * 1000, PEER, setup)
 
 
-def turns(_):
-    def measure(side):
-        thread, times = new_thread(), []
+def chunks():
+    def side(work, options):
+        def stream(count):
+            return list(work.in_sequence.stream(("chatter", [count]), new_thread(), stream_mode="custom", **options))
+
+        return once(stream, numbers)
+
+    with our_fleet() as fleet:
+        took, peer, setup = versus(fleet, side, 10_000, heat=1000)
+    yield Figure("10,000 chunks streamed from a task", 1 / took, "chunks/s", 1 / peer, PEER, setup)
+
+
+def turns():
+    def thread_of(work, options):
+        """The milliseconds of each turn."""
+        for _ in range(20):
+            work.turn.invoke(1, new_thread(), **options)
+        turn = partial(work.turn.invoke, 1, new_thread(), **options)
         for number in range(1, 1011):
-            times.append(seconds(lambda: side.turn.invoke(1, thread), number, 1, collect=False) * 1000)
-        return statistics.median(times[:20]), statistics.median(times[-20:])
+            yield seconds(turn, number, 1, collect=False) * 1000
 
+    threads = {"ours": thread_of(flows, {})} | {name: thread_of(_theirs(), each) for name, each in DURABILITIES.items()}
+    times = {name: [] for name in threads}
     with our_fleet():
-        for number, ours, peer in zip(("10", "1,000"), measure(flows), measure(_theirs()), strict=True):
-            yield Figure(f"turn {number} of a thread", ours, "ms", peer, PEER)
+        for _ in range(101):
+            for name, thread in threads.items():
+                times[name] += [next(thread) for _ in range(10)]
+    for label, around in (("10", slice(20)), ("1,000", slice(-20, None))):
+        medians = {name: statistics.median(each[around]) for name, each in times.items()}
+        setup = min(DURABILITIES, key=medians.get)
+        yield Figure(f"turn {label} of a thread, with one call", medians["ours"], "ms", medians[setup], PEER, setup)
 
 
 class State(TypedDict):
     values: list[int]
 
 
-def from_a_node(stock):
-    values = list(range(1000))
-
-    def measure(call, **config):
+def from_a_node():
+    def side(task, **config):
         def node(state):
-            return {"values": [future.result() for future in [call(value) for value in state["values"]]]}
+            return {"values": [future.result() for future in [task(value) for value in state["values"]]]}
+
+        def invoke(count):
+            return graph.invoke({"values": numbers(count)}, new_thread() | config, durability="exit")["values"]
 
         graph = StateGraph(State).add_node(node).add_edge(START, "node").compile(InMemorySaver())
-        return seconds(lambda: graph.invoke({"values": values}, new_thread() | config), {"values": values}, 3)
+        return once(invoke, numbers)
 
-    def with_glue(echo):
-        glue = langgraph.func.task(lambda value: echo.delay(value).get())
-        return min(measure(glue, max_concurrency=width) for width in (8, 64))
+    def glue(echo):
+        return langgraph.func.task(lambda value: call(echo, value))
 
-    peer, pool = stock.best(with_glue)
-    with our_fleet():
-        ours = 1000 / measure(flows.echo)
-    yield Figure(
-        "fan-out of 1,000 from a StateGraph node", ours, "calls/s", 1000 / peer, f"LangGraph's @task on {pool}"
-    )
+    with both_fleets() as (fleet, url):
+        peers = {
+            f"{pool}, `max_concurrency={width}`": side(glue(echo), max_concurrency=width)
+            for pool, echo in echoes(make_app(url, url)).items()
+            for width in (4, 16, 64)
+        }
+        took, peer, setup = race(fleet, {"ours": side(flows.echo)}, peers, 1000, heat=150, rounds=3)
+    measure = "fan-out of 1,000 from a `StateGraph` node; the peer is LangGraph's `@task` around `delay().get()`"
+    yield Figure(measure, 1 / took, "calls/s", 1 / peer, "Celery", setup)
 
 
-def token_delay(_):
+def token_delay():
     with our_fleet():
         stream = flows.in_sequence.stream(("tokens", [400]), new_thread(), stream_mode="messages")
         delays = [time.time() - float(chunk.content) for chunk, _ in stream if chunk.content]

@@ -2,22 +2,19 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import statistics
 import sys
 import time
 from typing import NamedTuple
 
-from funcgraph_dist import configure
-from tests.harness import Fleet, Process, RedisServer
+import kombu.pools
 
-# Stock Celery is measured on each of these, and its best figure is the one reported.
-STOCK_POOLS = {
-    "solo": ["-P", "solo", "--prefetch-multiplier", "256"],
-    "threads": ["-P", "threads", "-c", "4", "--prefetch-multiplier", "64"],
-    "prefork": ["-P", "prefork", "-c", "2", "--prefetch-multiplier", "128"],
-}
+from benchmarks import stock
+from funcgraph_dist import configure
+from tests.harness import Fleet, Process
+
+FINALISTS = 2
 
 
 class Figure(NamedTuple):
@@ -26,6 +23,7 @@ class Figure(NamedTuple):
     unit: str
     peer: float | None = None
     against: str = ""
+    setup: str = ""
 
     @property
     def ratio(self):
@@ -45,8 +43,51 @@ def seconds(work, expected, rounds=5, prepare=tuple, collect=True):
         began = time.perf_counter()
         result = work(*arguments)
         times.append(time.perf_counter() - began)
-        assert result == expected, f"A benchmark gave a wrong result: {result!r:.200}"
+        if result != expected:
+            raise AssertionError(f"A benchmark gave a wrong result: {result!r:.200}")
     return statistics.median(times)
+
+
+def once(work, expected):
+    """A side of a race, which times `work(size)` and checks it against `expected(size)`."""
+    return lambda size: seconds(lambda: work(size), expected(size), 1)
+
+
+def race(fleet, ours, peers, size, heat, rounds=5):
+    """The median seconds per item of each of `ours`, then that of the best of `peers`, and its name.
+
+    Both map a name to a side: a function that does one round of so many items, and returns its seconds. Every side
+    runs a heat of `heat` items, which also warms it up. Ours and the fastest peers then take turns at the full size,
+    so that a machine which drifts slows them alike.
+    """
+
+    def connections():
+        return fleet.redis.client.info("stats")["total_connections_received"]
+
+    sides = ours | peers
+    heats = {name: side(heat) for name, side in sides.items()}
+    # The first heat pays for connections and imports, so those who are close to the lead get another.
+    for name in [*ours, *sorted(peers, key=heats.get)[: 3 * FINALISTS]]:
+        heats[name] = min(heats[name], sides[name](heat))
+    finalists = sorted(peers, key=heats.get)[:FINALISTS]
+
+    times = {name: [] for name in [*ours, *finalists]}
+    opened = {name: [] for name in times}
+    for _ in range(rounds):
+        for name in times:
+            before = connections()
+            times[name].append(sides[name](size) / size)
+            opened[name].append(connections() - before)
+    for name, counts in opened.items():
+        # A pool may still grow now and then, but a side that has none connects at least once for each item.
+        if statistics.median_low(counts) > size / 4:
+            raise AssertionError(
+                f"{name!r} does not reuse its connections: it opened {counts} in rounds of {size}. "
+                "Give it a pool, or the comparison is not fair."
+            )
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    best = min(finalists, key=medians.get)
+    return *(medians[name] for name in ours), medians[best], best
 
 
 @contextlib.contextmanager
@@ -62,25 +103,28 @@ def our_fleet(*redis_args, workers=1, include=()):
             configure(redis_url="memory://")
 
 
-class Stock(contextlib.ExitStack):
-    """Stock Celery on a Redis of its own."""
+@contextlib.contextmanager
+def both_fleets(*redis_args):
+    """Our fleet, and the URL of another database on its Redis, where a stock worker of each pool stands by."""
+    with our_fleet(*redis_args) as fleet:
+        url = fleet.redis.url.removesuffix("/0") + "/1"
+        # Redis drops a subscriber that is sent over 32 MB, which is how Celery delivers a result.
+        fleet.redis.client.config_set("client-output-buffer-limit", "pubsub 0 0 0")
+        celery = [sys.executable, "-m", "celery", "-A", "benchmarks.stock", "-b", url, "--result-backend", url]
+        quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        for pool, flags in stock.POOLS.items():
+            fleet.enter_context(Process()).launch([*celery, "worker", "-Q", pool, *flags, *quiet])
+        try:
+            for echo in echoes(stock.make_app(url, url)).values():
+                for result in [echo.delay(n) for n in range(64)]:  # so that every thread and child has worked
+                    result.get(timeout=60)
+            del result
+            yield fleet, url
+        finally:
+            gc.collect()  # A result that is dropped after its Redis has gone blocks for many seconds.
+            kombu.pools.reset()
 
-    def __init__(self):
-        super().__init__()
-        self.redis = self.enter_context(RedisServer())
-        os.environ["BENCH_STOCK_URL"] = self.redis.url
-        self.module = importlib.import_module("benchmarks.stock")
 
-    def best(self, measure):
-        """The least that `measure(echo task)` gives on any pool, and which pool that was."""
-        times = {}
-        for name, flags in STOCK_POOLS.items():
-            with Process() as worker:
-                quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-                worker.launch([sys.executable, "-m", "celery", "-A", "benchmarks.stock", "worker", *flags, *quiet])
-                self.module.echo.delay(0).get(timeout=60)
-                times[name] = measure(self.module.echo)
-                worker.terminate()
-            self.redis.client.flushall()
-        name = min(times, key=times.get)
-        return times[name], f"Celery, {name}"
+def echoes(app):
+    """The stock task that each pool serves."""
+    return {pool: app.tasks[pool] for pool in stock.POOLS}

@@ -8,13 +8,17 @@ import tracemalloc
 import psutil
 
 from benchmarks import flows
-from benchmarks.celery_peer import ours
 from benchmarks.rig import Figure, our_fleet, seconds
 from funcgraph_dist import RedisSaver, entrypoint
 from tests.harness import new_thread, run_python, wait_for
 
 
-def large_fan_outs(_):
+def ours(flow, name, values, rounds=5):
+    flow.invoke((name, values[:50]), new_thread())
+    return seconds(lambda: flow.invoke((name, values), new_thread()), values, rounds)
+
+
+def large_fan_outs():
     with our_fleet():
         base = 2000 / ours(flows.fan_out, "echo", list(range(2000)))
         for count, rounds in ((20_000, 3), (200_000, 1)):
@@ -22,13 +26,13 @@ def large_fan_outs(_):
             yield Figure(f"fan-out of {count:,}", rate, "calls/s", base, "our fan-out of 2,000")
 
 
-def async_tasks(_):
+def async_tasks():
     with our_fleet():
         took = ours(flows.async_fan_out, "anap", [1] * 1000, 3)
         yield Figure("1,000 async tasks of one second, on one worker", took, "s")
 
 
-def workers(_):
+def workers():
     """Each worker gets two seconds of work."""
     rates = {}
     for count in (1, 2, 4, 8):
@@ -39,7 +43,7 @@ def workers(_):
         yield Figure(f"tasks that wait 100 ms, on {count} worker{'s' * (count > 1)}", rates[count], "calls/s", *linear)
 
 
-def limits(_):
+def limits():
     with our_fleet():
         rate = 400 / ours(flows.fan_out, "nap_in_a_slot", [0.05] * 400, 3)
         yield Figure("tasks of 50 ms under Limit(concurrency=10)", rate, "calls/s", 200, "what the limit allows")
@@ -49,7 +53,7 @@ def limits(_):
         yield Figure(f"calls under Limit(rate={flows.RATE})", rate, "calls/s", flows.RATE, "what the limit allows")
 
 
-def fairness(_):
+def fairness():
     with our_fleet() as fleet:
         backlog = flows.fan_out.start(("nap", [0.01] * 60_000), new_thread())
         wait_for(lambda: sum(map(fleet.redis.client.zcard, fleet.redis.client.keys("*:lane:*"))) > 50_000)
@@ -59,7 +63,7 @@ def fairness(_):
     yield Figure("5 calls of 10 ms in sequence, behind 50,000 queued ones", took * 1000, "ms")
 
 
-def started_runs(_):
+def started_runs():
     def start_and_finish():
         return [run.result() for run in [flows.turn.start(n, new_thread()) for n in range(500)]]
 
@@ -67,7 +71,7 @@ def started_runs(_):
         yield Figure("started runs of one call", 500 / seconds(start_and_finish, list(range(500)), 3), "runs/s")
 
 
-def dormant_runs(_):
+def dormant_runs():
     count = 10_000
     with our_fleet() as fleet:
         client = fleet.redis.client
@@ -81,15 +85,7 @@ def dormant_runs(_):
         )
 
 
-def durable(_):
-    with our_fleet("--appendonly", "yes", "--appendfsync", "always"):
-        took = ours(flows.in_sequence, "echo", list(range(200)))
-        yield Figure("200 calls in sequence, appendfsync always", took / 200 * 1000, "ms per call")
-        rate = 2000 / ours(flows.fan_out, "echo", list(range(2000)))
-        yield Figure("fan-out of 2,000, appendfsync always", rate, "calls/s")
-
-
-def footprint(_):
+def footprint():
     count = 20_000
     with our_fleet() as fleet:
         client, (worker,) = fleet.redis.client, fleet.workers
@@ -100,7 +96,8 @@ def footprint(_):
 
         def cost(flow, calls):
             before = redis_cpu()
-            flow.invoke(("echo", list(range(calls))), new_thread())
+            values = list(range(calls))
+            seconds(lambda: flow.invoke(("echo", values), new_thread()), values, 1)
             return (redis_cpu() - before) / calls * 1e6
 
         memory = client.info("memory")["used_memory"]
@@ -126,12 +123,12 @@ def footprint(_):
 
         processes = [main := psutil.Process(worker.pid), *main.children()]
         before = sum(sum(each.cpu_times()[:2]) for each in processes)
-        time.sleep(20)
+        time.sleep(10)
         used = sum(sum(each.cpu_times()[:2]) for each in processes) - before
-        yield Figure("an idle worker and its keeper", used / 20 * 100, "% of a core")
+        yield Figure("an idle worker and its keeper", used / 10 * 100, "% of a core")
 
 
-def cold_start(_):
+def cold_start():
     program = """
         from funcgraph_dist import entrypoint, task
 

@@ -1,7 +1,4 @@
-"""Every feature through every interface, at a usual size and at ten times that. A cost per item that rises is a fault.
-
-The ratio is the cost per item at the usual size over that at the large one.
-"""
+"""Every feature through every interface, at a usual size and at ten times that. The cost per item should not rise."""
 
 import asyncio
 import subprocess
@@ -139,10 +136,10 @@ EMBEDDED = {
 def measure(cases):
     for label, (size, case) in cases.items():
         usual, large = (case(count) / count * 1e6 for count in (size, 10 * size))
-        yield Figure(f"{label}: {10 * size:,}", large, "µs each", usual, f"{size:,}")
+        yield Figure(label, large, "µs", usual, setup=f"{size:,}")
 
 
-def wide(_):
+def wide():
     with our_fleet(include=["langchain_core.messages"]):
         yield from measure(DISTRIBUTED)
     configure(redis_url="memory://")
