@@ -58,12 +58,13 @@ def test_run_prints_only_the_result_and_counts_calls(mode):
 
 def test_run_asks_until_the_answer_is_json(distributed):
     item = unique()
-    result = funcgraph("run", "tests.flows.cli:order", json.dumps(item), "--json", input="False\nfalse\n")
+    result = funcgraph("run", "tests.flows.cli:order", json.dumps(item), "--json", input="oops\nFalse\nfalse\n")
     assert json.loads(result.stdout)["output"] == {
         "receipt": {"__class__": "tests.flows.cli.Receipt", "item": item, "cents": 250},
         "approved": False,
     }
     assert "The answer is not valid JSON" in result.stderr
+    assert "Did you mean false?" in result.stderr
     assert "7 done" in result.stderr
 
 
@@ -113,7 +114,8 @@ def test_input_from_a_file(embedded, tmp_path, encoding):
         (b'{\n"a": "Zo\xeb"}', "line 2 is not UTF-8"),
         (b'{"a": 1, "a": 2}', "the key 'a' twice"),
         (b"[" * 100_000, "nested too deeply"),
-        (b"yes", "Text needs double quotes"),
+        (b"ship", "Text needs double quotes"),
+        (b"no", "write true or false without quotes"),
         (b'{"a": True}', "the bare words are true, false and null"),
         (b"", "It is empty"),
         (b"[1,", "It is cut short"),
@@ -121,7 +123,7 @@ def test_input_from_a_file(embedded, tmp_path, encoding):
         (b"[\n1 // one\n]", "line 2, column 3: Expecting ',' delimiter, at '// one'. JSON has no comments"),
         (b'{"a": 1,\n}', " comma "),
     ],
-    ids=["comma", "latin-1", "twice", "deep", "bare", "python", "empty", "cut", "fence", "comment", "trailing"],
+    ids=["comma", "latin-1", "twice", "deep", "bare", "no", "python", "empty", "cut", "fence", "comment", "trailing"],
 )
 def test_malformed_input_names_the_cause(embedded, data, message):
     assert message in funcgraph("run", "tests.flows.cli:echo", "@-", input=data, code=2).stderr
@@ -291,6 +293,43 @@ def test_context_and_config_reach_the_run_and_are_never_shown(distributed):
     assert "secret" not in funcgraph("show", name_of(thread), "--json").output
     options = ["--context", '{"key": "12345"}', "--config", '{"configurable": {"region": "eu"}}', "--wait"]
     assert as_json("resume", name_of(thread), "true", *options)["output"] == [5, "eu"]
+
+
+@pytest.mark.parametrize("command", ["resume {} true", "run tests.flows.cli:reports_what_it_has null --thread {}"])
+def test_what_a_resume_lacks_is_named_with_the_flags_that_go_on_without(distributed, command):
+    thread = new_thread(region="eu")
+    flows.reports_what_it_has.invoke(0, thread, context={"env": "staging"})
+    assert as_json("show", name_of(thread))["needs"] == ["context", "context.env", "configurable.region"]
+    assert "context.env, configurable.region" in funcgraph("show", name_of(thread)).stdout
+    command = [*command.format(name_of(thread)).split(), "--context", '{"env": "staging"}']
+    flags = funcgraph(*command, code=5).stderr.rpartition("go on without:")[2].split()
+    assert flags == ["--without", "configurable.region"]
+    funcgraph(*command, *flags, input="true\n")
+    result = flows.reports_what_it_has.attach(thread).result(30)
+    assert (result["context"], result["own"]) == ({"env": "staging"}, {})
+
+
+@pytest.mark.parametrize("text", ["no", " No. ", "FALSE", "'no'", '"false"', "null", "yes", "0"])
+def test_resume_sends_text_that_reads_as_a_choice_only_when_told_to(distributed, thread, text):
+    flows.gives_its_answer.invoke(0, thread)
+    assert "Did you mean" in funcgraph("resume", name_of(thread), json.dumps(text), code=2).stderr
+    assert as_json("resume", name_of(thread), json.dumps(text), "--text", "--wait")["output"] == [text]
+
+
+@pytest.mark.parametrize(
+    ("schema", "typed", "answer"),
+    [
+        (0, '"no"\nfalse\n', False),
+        (0, "no\nno\nfalse\n", False),
+        (0, '"no"\ntext\n', "no"),
+        (0, '"no rush"\n', "no rush"),
+        ({"type": "string"}, '"no"\n', "no"),
+        ({"enum": ["yes", "no"]}, "no\n", "no"),
+        ({"anyOf": [{"type": "string"}, {"type": "boolean"}]}, '"no"\nfalse\n', False),
+    ],
+)
+def test_the_prompt_asks_which_is_meant_unless_the_schema_says(embedded, schema, typed, answer):
+    assert as_json("run", "tests.flows.cli:gives_its_answer", json.dumps(schema), input=typed)["output"] == [answer]
 
 
 def test_retry_runs_only_what_failed(distributed, thread, log):

@@ -93,9 +93,38 @@ def test_a_bad_answer_is_kept_but_the_context_is_never_shown(client):
     assert "The context is not valid JSON" in malformed.text
     assert "secret" not in refused.text + malformed.text
 
-    assert client.post(page, data=form | {"context": '{"key": "abc"}'}).status_code == 303
+    assert "This run needs again: <code>context, context.key, configurable.region<" in refused.text
+    lacking = client.post(page, data=form | {"context": '{"key": "abc"}'})
+    assert (lacking.status_code, "was given configurable.region," in lacking.text) == (409, True)
+    assert "must be a JSON object" in client.post(page, data=form | {"config": "[]"}).text
+    assert client.post(page, data=form | {"context": '{"key": "abc"}', "without": "on"}).status_code == 303
     assert flows.uses_context.attach(thread).result(30) == [3, None]
     assert client.post(page, data=form).status_code == 409
+
+
+def test_a_form_takes_config(client):
+    page, form = paused(flows.reports_what_it_has, thread := new_thread(region="eu"))
+    assert client.post(page, data=form | {"config": '{"configurable": {"region": "us"}}'}).status_code == 303
+    assert flows.reports_what_it_has.attach(thread).result(30)["own"] == {"region": "us"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "format", "text"), [("no", "json", "no"), ('"no"', "json", "no"), (" False\r\n", "text", " False\n")]
+)
+def test_text_that_reads_as_no_is_sent_only_when_that_is_meant(client, thread, typed, format, text):
+    page, form = paused(flows.gives_its_answer, thread)
+    form |= {"answer": typed, "format": format}
+    assert "Send false" in client.post(page, data=form).text
+    assert flows.gives_its_answer.attach(thread).status == "paused"
+    assert client.post(page, data=form | {"as_text": "1"}).status_code == 303
+    assert flows.gives_its_answer.attach(thread).result(30) == [text]
+
+
+def test_a_schema_that_asks_for_text_settles_it(client, thread):
+    page, form = paused(flows.gives_its_answer, thread, {"type": "string"})
+    assert ">Yes<" not in client.get(page).text
+    assert client.post(page, data=form | {"answer": "no", "format": "text"}).status_code == 303
+    assert flows.gives_its_answer.attach(thread).result(30) == ["no"]
 
 
 def test_any_text_can_be_shown(client):

@@ -52,7 +52,7 @@ def page(distributed, browser, link):
         page.goto(link)
         assert page.url == home
         yield page
-    assert trouble == []
+    assert [each for each in trouble if "status of 400" not in str(each)] == []  # which a refused form has
 
 
 def open_thread(page, config):
@@ -77,6 +77,32 @@ def test_a_run_is_followed_live_and_answered(page, thread, log):
     page.get_by_role("button", name="Answer").click()
     expect(status).to_have_text("done")
     assert run.result() == "two\nlines"
+
+
+@pytest.mark.parametrize(("button", "answer"), [("Yes", True), ("No", False), ("Send false", False)])
+def test_buttons_send_booleans(page, thread, button, answer):
+    flows.gives_its_answer.invoke(0, thread)
+    status = open_thread(page, thread)
+    if button == "Send false":
+        page.get_by_label("Answer", exact=True).fill('"no"')
+        page.get_by_text("Context and config").click()
+        page.get_by_label("Context", exact=True).press("Enter")
+    page.get_by_role("button", name=button, exact=True).click()
+    expect(status).to_have_text("done")
+    assert flows.gives_its_answer.attach(thread).result()[0] is answer
+
+
+def test_text_arrives_as_typed_after_a_refusal(page, thread):
+    flows.gives_its_answer.invoke(0, thread, context={"env": "staging"})
+    status, typed = open_thread(page, thread), f"\ntwo\n\tlines\xa0\u202e {HOSTILE}\n"
+    page.get_by_label("Answer", exact=True).fill(typed)
+    page.get_by_role("button", name="Answer").click()
+    expect(page.get_by_role("alert")).to_contain_text("not valid JSON")
+    page.get_by_label("Read the answer as").select_option("text")
+    page.get_by_label("Go on without").check()
+    page.get_by_role("button", name="Answer").click()
+    expect(status).to_have_text("done")
+    assert flows.gives_its_answer.attach(thread).result() == [typed]
 
 
 def test_the_timeline_shows_attempts_and_text_stays_text(page):

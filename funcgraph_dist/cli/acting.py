@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from funcgraph_dist.cli import actions, inputs, words
+from funcgraph_dist.cli import actions, answers, inputs, words
 from funcgraph_dist.cli.progress import progress_bar
 from funcgraph_dist.cli.showing import describe, say_outcome
 from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json
@@ -31,19 +31,36 @@ wait_option = click.option(
 @click.argument("thread")
 @click.argument("answer", type=inputs.Json())
 @click.option("--id", "question", help="The question to answer, if there are several.")
+@click.option("--text", "as_text", is_flag=True, help="Send ANSWER as text, though it reads as yes, no or null.")
 @inputs.context_option
 @inputs.config_option
+@inputs.without_option
 @wait_option
 @json_option
 def resume(
-    thread: str, answer: Any, question: str | None, context: Any, config: Config | None, wait: bool, as_json: bool
+    thread: str,
+    answer: Any,
+    question: str | None,
+    as_text: bool,
+    context: Any,
+    config: Config,
+    without: tuple[str, ...],
+    wait: bool,
+    as_json: bool,
 ) -> None:
     """Answer a paused run's question, and hand the run to workers. ANSWER is JSON or @file.
 
-    Context and config are deleted when a run stops, so pass them again if it needs them.
+    Context and config are deleted when a run stops, so pass again those that it was given. `show` names them.
     """
-    record = find_run(reader := Reader(), thread)
-    actions.resume(reader, record, answer, question=question, context=context, config=config)
+    if as_text and not isinstance(answer, str):
+        raise ValueError("--text was given, but ANSWER is not a JSON string. Leave --text out.")
+    record, config = find_run(reader := Reader(), thread), inputs.waiving(config, without)
+    try:
+        actions.resume(reader, record, answer, question=question, context=context, config=config, as_text=as_text)
+    except answers.UnclearAnswerError as error:
+        raise ValueError(
+            f"{error} Then answer {error.meaning}, without quotes. Only if the workflow expects text, add --text."
+        ) from None
     _report(reader, record, wait=wait, as_json=as_json)
 
 
@@ -51,15 +68,16 @@ def resume(
 @click.argument("thread")
 @inputs.context_option
 @inputs.config_option
+@inputs.without_option
 @wait_option
 @json_option
-def retry(thread: str, context: Any, config: Config | None, wait: bool, as_json: bool) -> None:
+def retry(thread: str, context: Any, config: Config, without: tuple[str, ...], wait: bool, as_json: bool) -> None:
     """Have workers carry on a failed, abandoned or cancelled run. Calls that are done do not run again.
 
-    Context and config are deleted when a run stops, so pass them again if it needs them.
+    Context and config are deleted when a run stops, so pass again those that it was given. `show` names them.
     """
     record = find_run(reader := Reader(), thread)
-    actions.retry(reader, record, context=context, config=config)
+    actions.retry(reader, record, context=context, config=inputs.waiving(config, without))
     _report(reader, record, wait=wait, as_json=as_json)
 
 

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from funcgraph_dist.cli import answers
 from funcgraph_dist.errors import FuncgraphError, ThreadBusyError
 from funcgraph_dist.pregel import opening, runs
 from funcgraph_dist.pregel.config import merge
+from funcgraph_dist.pregel.given import Given
 from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.inspection import Reader
 from funcgraph_dist.storage.inspection_fleet import read_workers
-from funcgraph_dist.storage.inspection_run import get_run
+from funcgraph_dist.storage.inspection_run import get_run, outline
+from funcgraph_dist.storage.inspection_values import add_outcome
 from funcgraph_dist.storage.inspection_waits import no_taker
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.storage.spaces import SHARED
@@ -23,8 +26,16 @@ class RefusedError(FuncgraphError):
 
 
 def resume(
-    reader: Reader, record: Record, answer: Any, *, question: str | None, context: Any, config: Config | None = None
+    reader: Reader,
+    record: Record,
+    answer: Any,
+    *,
+    question: str | None,
+    context: Any,
+    config: Config | None = None,
+    as_text: bool = False,
 ) -> None:
+    """With `as_text`, its sender has said that an answer such as "no" is meant as text."""
     pending = record.get("pending", "").split()
     if not pending:
         advice = " Retry it instead." if record["status"] in ("failed", "abandoned", "cancelled") else ""
@@ -33,8 +44,12 @@ def resume(
         raise ValueError(f"The run has {len(pending)} questions. Choose one with --id: {', '.join(pending[:20])}.")
     if question is not None and question not in pending:
         raise RefusedError(f"The question {question!r} is unknown, or has been answered. Look at the run again.")
+    question = question or pending[0]
+    if isinstance(answer, str) and not as_text:
+        add_outcome(reader, run := outline(record))
+        answers.check(answer, next((each["schema"] for each in run.questions if each["id"] == question), None))
     # Always by id: the answer may be null, or itself look like a dict of answers.
-    _hand_over(reader, record, Command(resume={question or pending[0]: answer}), context, config)
+    _hand_over(reader, record, Command(resume={question: answer}), context, config)
 
 
 def retry(reader: Reader, record: Record, *, context: Any, config: Config | None = None) -> None:
@@ -69,11 +84,11 @@ def _hand_over(reader: Reader, record: Record, command: Command | None, context:
     if missing := no_taker(read_workers(reader), DEFAULT_QUEUE, flow):
         raise RefusedError(f"No worker can carry on {flow!r}, so nothing was changed. It needs {missing}.")
     merged = merge(config, {CONF: {"thread_id": thread.id}})
-    plan = opening.plan_resume(thread, flow, command, merged)
+    plan = opening.plan_resume(thread, flow, command, Given.of(merged, context, context))
     # Whoever chose this action looked at `record`. If the thread has moved on since, they have not seen it.
     if plan.run_id != record["id"] or plan.options.get("expect") != record["leg"]:
         raise RefusedError(f"The thread {thread.id!r} has moved on to a later run. Look at that one.")
     try:
-        runs.start(thread, plan, {"flow": flow, "kind": record["kind"], "events": True}, merged, context)
+        runs.start(thread, plan, {"flow": flow, "kind": record["kind"], "events": True})
     except ThreadBusyError:  # only Redis can tell: a run that looks busy is free if its coordinator's lease has lapsed
         raise RefusedError("The run is still busy. See what it is waiting for, or cancel it first.") from None

@@ -1,14 +1,18 @@
 """JSON from people: on the command line, in a file, at a prompt or in a form."""
 
 import json
+import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from funcgraph_dist import codec
+from funcgraph_dist.cli.answers import meaning_of
 from funcgraph_dist.cli.words import clip, printable
-from funcgraph_dist.pregel.config import merge
+from funcgraph_dist.pregel.config import WITHOUT, merge
+from funcgraph_dist.types import CONF, Config
 
 
 def parse(source: str | bytes, what: str, *, secret: bool = False) -> Any:
@@ -30,6 +34,16 @@ def parse(source: str | bytes, what: str, *, secret: bool = False) -> Any:
     raise ValueError(f"{what} is not valid JSON: {cause}.")
 
 
+def parse_answer(typed: str) -> Any:
+    """A bare word such as `no` comes back as text, so that whoever typed it is asked what they mean."""
+    try:
+        return parse(typed, "The answer")
+    except ValueError:
+        if meaning_of(typed) and not typed.lstrip().startswith(("[", "{")):
+            return typed.strip()
+        raise
+
+
 def _advice(error: json.JSONDecodeError) -> str:
     """The parser says what it expected. This says what the writer most likely did."""
     before, rest = error.doc[: error.pos].strip(), error.doc[error.pos :]
@@ -41,8 +55,10 @@ def _advice(error: json.JSONDecodeError) -> str:
         return ". JSON has no comments"
     if before.endswith(",") and rest[0] in "]}":
         return ". Remove the comma after the last item"
+    if error.msg == "Expecting value" and meaning_of(re.split(r"[,\]}\n]", rest, maxsplit=1)[0]):
+        return ". For yes or no, write true or false without quotes: the bare words are true, false and null"
     if error.msg == "Expecting value":
-        return '. Text needs double quotes, as in "yes"; the bare words are true, false and null'
+        return ". Yes is true and no is false, both without quotes. Text needs double quotes"
     return ""
 
 
@@ -82,16 +98,30 @@ def _read(path: str) -> bytes:
     return data
 
 
-def _checked_config(ctx: click.Context, param: click.Parameter, config: Any) -> Any:
+def check_config(config: Any) -> Config:
     if not isinstance(config, dict | None):
-        raise click.BadParameter('It must be a JSON object, as in {"configurable": {"name": "value"}}.')
+        raise ValueError('The config must be a JSON object, as in {"configurable": {"name": "value"}}.')
     try:
-        merge(config)
-    except (TypeError, ValueError) as error:
+        return merge(config)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def waiving(config: Config | None, names: Sequence[str] | bool) -> Config:
+    """The config of a resume that may lack those names, or with True any."""
+    return merge(config, {CONF: {WITHOUT: names}} if names else None)
+
+
+def _checked_config(ctx: click.Context, param: click.Parameter, config: Any) -> Config:
+    try:
+        return check_config(config)
+    except ValueError as error:
         raise click.BadParameter(printable(str(error))) from None
-    return config
 
 
+without_option = click.option(
+    "--without", multiple=True, metavar="NAME", help="Go on without context or a config entry that the run was given."
+)
 context_option = click.option("--context", type=Json(secret=True), help="The run's context, as JSON or @file.")
 config_option = click.option(
     "--config", type=Json(secret=True), callback=_checked_config, help="The run's config, as JSON or @file."

@@ -14,11 +14,10 @@ import click
 from funcgraph_dist import codec, settings
 from funcgraph_dist.calls import hooks
 from funcgraph_dist.calls.scope import Scope
-from funcgraph_dist.cli import inputs, words
+from funcgraph_dist.cli import answers, inputs, words
 from funcgraph_dist.cli.progress import progress_bar
 from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json, stop
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.pregel.graph import Pregel
 from funcgraph_dist.storage.inspection_progress import Tally
 from funcgraph_dist.types import CONF, Command, Config, Interrupt
@@ -30,10 +29,18 @@ from funcgraph_dist.types import CONF, Command, Config, Interrupt
 @click.option("--thread", help="The thread to run on.  [default: a new one]")
 @inputs.context_option
 @inputs.config_option
+@inputs.without_option
 @click.option("--no-ask", is_flag=True, help="Leave the run paused at a question, and exit with 3.")
 @json_option
 def run(
-    target: str, input: Any, thread: str | None, context: Any, config: Config | None, no_ask: bool, as_json: bool
+    target: str,
+    input: Any,
+    thread: str | None,
+    context: Any,
+    config: Config,
+    without: tuple[str, ...],
+    no_ask: bool,
+    as_json: bool,
 ) -> None:
     """Run an entrypoint. INPUT is JSON, @file, or @- for standard input; null carries on the run of --thread.
 
@@ -44,7 +51,7 @@ def run(
         flow = load(target)
         if not settings.has_url():
             settings.configure(redis_url=settings.EMBEDDED_URL)
-        config = merge(config)
+        config = inputs.waiving(config, without)
         if thread is None:
             thread = config[CONF].get("thread_id", f"{flow.name}-{secrets.token_hex(4)}")
         config[CONF]["thread_id"] = thread
@@ -103,12 +110,12 @@ class _Session:
                 say(f"The answer was refused: {error}", err=True)
             if not questions:
                 return report | {"output": _plain(output)}
-            if not (answers := _ask(questions, prompt=ask)):
+            if not (given := _ask(questions, prompt=ask)):
                 asked = [
                     {"id": each.id, "value": _plain(each.value), "schema": each.response_schema} for each in questions
                 ]
                 return report | {"status": "paused", "questions": asked}
-            input = Command(resume=answers)
+            input = Command(resume=given)
 
     def _leg(self, input: Any) -> tuple[Any, tuple[Interrupt, ...]]:
         last: dict[str, Any] = {"data": None, "interrupts": ()}
@@ -142,22 +149,37 @@ class _Session:
 
 def _ask(questions: tuple[Interrupt, ...], *, prompt: bool) -> dict[str, Any]:
     """The answers that were given before the input ended."""
-    answers = {}
+    given = {}
     for question in questions:
         say(f"Question: {words.pretty(_plain(question.value))}", err=True)
         if question.response_schema:
             say(f"Schema: {words.brief(question.response_schema, 2000)}", err=True)
-        while prompt and question.id not in answers:
-            click.echo("Answer (JSON): ", nl=False, err=True)
-            if not (line := sys.stdin.readline()):
-                click.echo(err=True)
-                prompt = False
-                break
-            try:
-                answers[question.id] = inputs.parse(line.strip(), "The answer")
-            except ValueError as error:
-                say(str(error), err=True)
-    return answers
+        try:
+            if prompt:
+                given[question.id] = _read_answer(question.response_schema)
+        except EOFError:
+            prompt = False
+    return given
+
+
+def _read_answer(schema: Any) -> Any:
+    unclear = None
+    while True:
+        click.echo("Answer (JSON): ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            click.echo(err=True)
+            raise EOFError
+        if unclear is not None and line.strip() == "text":
+            return unclear
+        try:
+            answers.check(answer := inputs.parse_answer(line.strip()), schema)
+            return answer
+        except answers.UnclearAnswerError as error:
+            unclear = answer
+            say(f"{error} Then type {error.meaning}. Only if the workflow expects text, type the word text.", err=True)
+        except ValueError as error:
+            unclear = None
+            say(str(error), err=True)
 
 
 def _plain(value: Any) -> Any:

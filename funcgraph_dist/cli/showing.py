@@ -49,7 +49,7 @@ def show(thread: str, limit: int | None, call_id: str | None, as_json: bool) -> 
 
 
 def describe(run: RunView) -> dict[str, Any]:
-    names = ("id", "thread_id", "entrypoint", "status", "started", "ended", "output", "error", "questions")
+    names = ("id", "thread_id", "entrypoint", "status", "started", "ended", "output", "error", "questions", "needs")
     return {name: getattr(run, name) for name in names}
 
 
@@ -64,6 +64,8 @@ def say_outcome(run: RunView) -> None:
         say(f"  Answer with: funcgraph resume {words.printable(shlex.quote(run.thread_id))} ANSWER{which}")
     if len(run.questions) > _MOST_SHOWN:
         say(f"\nThere are {len(run.questions):,} questions in all; --json lists them.")
+    if run.needs:
+        say(f"\nTo carry on, it needs --context or --config with: {words.clip(', '.join(run.needs), 2000)}")
     if run.error:
         say(f"\n{words.traceback(run.error)}")
         if words.class_name(run.error) == "ReplayError":

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import io
 import json
+import shlex
 import sys
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from rich.text import Text
 from funcgraph_dist.cli.actions import RefusedError
 from funcgraph_dist.cli.words import printable
 from funcgraph_dist.errors import FuncgraphError, StorageError, ThreadBusyError
+from funcgraph_dist.pregel.given import LackingError
 from funcgraph_dist.storage.inspection_run import NotFoundError
 
 
@@ -60,6 +62,9 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except (KeyboardInterrupt, click.Abort):
             stop(Exit.INTERRUPTED, "Interrupted.")
+        except LackingError as error:
+            flags = " ".join(f"--without {shlex.quote(name)}" for name in error.names)
+            stop(Exit.REFUSED, f"Error: {error.cause} Pass them with --context and --config, or go on without: {flags}")
         except tuple(_EXITS) as error:
             stop(next(code for kind, code in _EXITS.items() if isinstance(error, kind)), f"Error: {error}")
 

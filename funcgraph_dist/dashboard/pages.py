@@ -9,11 +9,12 @@ from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
-from funcgraph_dist.cli import actions, inputs, words
+from funcgraph_dist.cli import actions, answers, inputs, words
 from funcgraph_dist.dashboard import guard
 from funcgraph_dist.dashboard.timeline import Timeline
 from funcgraph_dist.errors import FuncgraphError, StorageError, ThreadBusyError
 from funcgraph_dist.observability.metrics import exposition
+from funcgraph_dist.pregel.given import LackingError
 from funcgraph_dist.storage.index import list_runs
 from funcgraph_dist.storage.inspection import Reader
 from funcgraph_dist.storage.inspection_fleet import read_fleet
@@ -34,7 +35,9 @@ def create_app(token: str | None) -> Flask:
     app = Flask(__package__)
     reader = app.extensions["reader"] = Reader()
     app.jinja_options = {"finalize": _as_text, "trim_blocks": True, "lstrip_blocks": True}
-    app.jinja_env.globals.update(words=words, short_name=short_name, namespace_name=reader.settings.namespace)
+    app.jinja_env.globals.update(
+        words=words, answers=answers, short_name=short_name, namespace_name=reader.settings.namespace
+    )
     app.jinja_env.filters["number"] = "{:,}".format
     guard.protect(app, token)
     app.register_blueprint(pages)
@@ -100,7 +103,7 @@ def workers() -> ResponseReturnValue:
 
 
 @pages.get("/runs/<id>")
-def run(id: str, problem: str = "") -> str:
+def run(id: str, problem: str = "", meant: str = "") -> str:
     """Without `page` or `status`, a large run shows the calls that most need a look."""
     reader = _reader()
     view = read_run(reader, get_run(reader, id))
@@ -122,6 +125,8 @@ def run(id: str, problem: str = "") -> str:
         first=max(0, page - 1) * _PAGE,
         total=len(matching),
         problem=problem,
+        meant=meant,
+        typed_answer=_typed_answer(),
     )
 
 
@@ -130,15 +135,34 @@ def act(id: str) -> ResponseReturnValue:
     reader, form = _reader(), request.form
     record = get_run(reader, id)
     try:
-        context = inputs.parse(form.get("context", "").strip() or "null", "The context", secret=True)
         if form["action"] == "cancel":
             actions.cancel(reader, record)
         elif form["action"] == "retry":
-            actions.retry(reader, record, context=context)
+            actions.retry(reader, record, **_given())
         else:
-            typed = form["answer"].replace("\r\n", "\n")  # browsers send every line break as CRLF
-            answer = typed if form.get("format") == "text" else inputs.parse(typed, "The answer")
-            actions.resume(reader, record, answer, question=form["question"], context=context)
+            actions.resume(reader, record, _answer(), question=form["question"], as_text="as_text" in form, **_given())
+    except answers.UnclearAnswerError as error:
+        return run(id, str(error), error.meaning), 400
+    except LackingError as error:
+        return run(id, f"{error.cause} Fill them in, or tick the box to go on without."), 409
     except (FuncgraphError, ValueError) as error:
         return run(id, str(error)), _code_of(error)
     return redirect(url_for(".run", id=id), 303)
+
+
+def _given() -> dict[str, Any]:
+    context, config = (
+        inputs.parse(request.form.get(name, "").strip() or "null", f"The {name}", secret=True)
+        for name in ("context", "config")
+    )
+    return {"context": context, "config": inputs.waiving(inputs.check_config(config), "without" in request.form)}
+
+
+def _typed_answer() -> str:
+    return request.form.get("answer", "").replace("\r\n", "\n")  # browsers send every line break as CRLF
+
+
+def _answer() -> Any:
+    if "choice" in request.form:
+        return inputs.parse(request.form["choice"], "The choice")
+    return _typed_answer() if request.form.get("format") == "text" else inputs.parse_answer(_typed_answer())

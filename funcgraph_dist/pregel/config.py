@@ -7,6 +7,7 @@ from typing import Any
 from funcgraph_dist.types import CONF, Config, check_count
 
 RECURSION_LIMIT = 10_007
+WITHOUT = "resume_without"
 _TOP_LEVEL = {CONF, "metadata", "tags", "callbacks", "run_name", "run_id", "recursion_limit", "max_concurrency"}
 
 
@@ -32,7 +33,20 @@ def merge(*configs: Mapping[str, Any] | None) -> Config:
             check_count(merged[name], name, high=2**63)
     if (choice := merged[CONF].get("on_replay_mismatch")) not in (None, "reuse", "rerun"):
         raise ValueError(f"on_replay_mismatch must be 'reuse' or 'rerun', not {choice!r}.")
+    without = merged[CONF].get(WITHOUT)
+    is_names = isinstance(without, list | tuple | set) and all(isinstance(name, str) for name in without)
+    if not (is_names or isinstance(without, bool | None)):
+        raise ValueError(f"{WITHOUT} must be a list of names, as in ['context'], or True for all.")
     return merged
+
+
+def for_tasks(config: Config) -> Config:
+    """A waiver is for one resume. A task that handed its config on would otherwise waive for other runs too."""
+    return config | {CONF: {key: value for key, value in config[CONF].items() if key != WITHOUT}}
+
+
+def is_plain(item: Any) -> bool:
+    return type(item) in (str, bool, float) or (type(item) is int and abs(item) < 2**63)
 
 
 def coerce_context(schema: Any, context: Any) -> Any:

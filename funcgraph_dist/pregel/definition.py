@@ -11,6 +11,7 @@ from funcgraph_dist.pregel import opening, unsupported
 from funcgraph_dist.pregel.channels import LastValue, json_schema
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.pregel.config import coerce_context
+from funcgraph_dist.pregel.given import Given
 from funcgraph_dist.pregel.nodes import PregelNode, names
 from funcgraph_dist.pregel.supersteps import Supersteps
 from funcgraph_dist.storage.cache import RedisCache
@@ -107,13 +108,14 @@ class Graph:
             raise ValueError(f"'{self.name}' keeps no threads, as it has no checkpointer. Give it a RedisSaver().")
         return self.checkpointer.thread(config[CONF].get("thread_id"))
 
-    def plan(self, thread: Thread | None, input: Any, config: Config) -> opening.Plan:
-        if isinstance(input, opening.Plan):
-            return input
+    def given(self, config: Config, context: Any) -> Given:
+        return Given.of(config, context, coerce_context(self.context_schema, context))
+
+    def plan(self, thread: Thread | None, input: Any, given: Given) -> opening.Plan:
         opening.check_input(input)
         if input is None or isinstance(input, Command):
-            return opening.plan_resume(thread, self.identity, input, config)
-        return opening.plan_input(thread, self.input_writes(input), config)
+            return opening.plan_resume(thread, self.identity, input, given)
+        return opening.plan_input(thread, self.input_writes(input), given)
 
     def input_writes(self, input: Any) -> dict[str, Value]:
         what = f"the input of '{self.name}'"

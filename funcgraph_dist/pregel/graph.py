@@ -12,7 +12,7 @@ from funcgraph_dist.calls.jobs import Job
 from funcgraph_dist.errors import InvalidUpdateError, UnknownTaskError
 from funcgraph_dist.pregel import invocation, opening, runs, state, streams, unsupported
 from funcgraph_dist.pregel.batches import Batches
-from funcgraph_dist.pregel.config import coerce_context, merge, pointer
+from funcgraph_dist.pregel.config import for_tasks, merge, pointer
 from funcgraph_dist.pregel.definition import Graph
 from funcgraph_dist.pregel.nested import Nested
 from funcgraph_dist.pregel.runs import Run
@@ -47,11 +47,11 @@ class Pregel(Graph, Batches):
         wants_chunks = stream_mode != "values"
         view = self._view(stream_mode if wants_chunks else (), print_mode, subgraphs, debug, version)
         streaming = wants_chunks or bool(view.printed)
-        opened = self._open(input, config, context, durability, streaming=streaming)
+        use = self._prepare(input, config, context, durability, streaming=streaming)
         if not streaming:
-            return opened.run().shaped(version)
-        chunks = list(view.of(opened.stream(view.modes | view.printed, subgraphs=subgraphs)))
-        return chunks if wants_chunks else opened.result.shaped(version)
+            return use.invoke().shaped(version)
+        chunks = list(view.of(use.stream(view.modes | view.printed, subgraphs=subgraphs)))
+        return chunks if wants_chunks else use.result.shaped(version)
 
     def stream(
         self,
@@ -70,13 +70,13 @@ class Pregel(Graph, Batches):
         """Run, and yield chunks as they are made. Closing or dropping the stream stops the run and frees the thread."""
         unsupported.refuse_options("stream", others)
         view = self._view(stream_mode or self.stream_mode, print_mode, subgraphs, debug, version)
-        opened = self._open(input, config, context, durability, streaming=True)
-        yield from view.of(opened.stream(view.modes | view.printed, subgraphs=subgraphs))
+        use = self._prepare(input, config, context, durability, streaming=True)
+        yield from view.of(use.stream(view.modes | view.printed, subgraphs=subgraphs))
 
     ainvoke = waiting.async_form(invoke)
     astream = waiting.async_iterator_form(stream)
 
-    def _open(
+    def _prepare(
         self, input: Any, config: AnyConfig | None, context: Any, durability: Durability | None, *, streaming: bool
     ) -> invocation.Invocation:
         if durability is not None and durability not in get_args(Durability):
@@ -89,8 +89,11 @@ class Pregel(Graph, Batches):
             thread_id = merged[CONF].get("thread_id")
             own = not caller.frame.checkpointed or str(thread_id) != caller.frame.thread_id
             if not (isinstance(self.checkpointer, RedisSaver) and thread_id is not None and own):
-                return Nested(self, input, merge(caller.frame.config, merged), context, caller, streaming=streaming)
-        return invocation.Coordinated(self, input, merged, context, durability, streaming=streaming)
+                inherited = for_tasks(merge(caller.frame.config, merged))
+                return Nested(self, input, inherited, context, caller, streaming=streaming)
+        thread = self.thread(merged)
+        plan = self.plan(thread, input, self.given(merged, context))
+        return invocation.Coordinated(self, thread, plan, durability, streaming=streaming)
 
     def _view(self, modes: Modes, printed: Modes, subgraphs: bool, debug: bool | None, version: str) -> streams.View:
         if version not in ("v1", "v2"):
@@ -128,12 +131,12 @@ class Pregel(Graph, Batches):
             check_name(idempotency_key, "idempotency_key")
             options["key"] = idempotency_key
         try:
-            plan = self.plan(thread, input, merged)
+            plan = self.plan(thread, input, self.given(merged, context))
         except Exception:
             if idempotency_key and (first := runs.started_with(thread, idempotency_key)):
                 return first  # the answer that this repeats has been taken
             raise
-        return runs.start(thread, plan, options, merged, coerce_context(self.context_schema, context))
+        return runs.start(thread, plan, options)
 
     def attach(self, config: AnyConfig) -> Run:
         """The thread's current or latest run, however it was begun."""
@@ -168,8 +171,9 @@ class Pregel(Graph, Batches):
             raise InvalidUpdateError(f"as_node must name one of the nodes {list(self.nodes)}, and is {as_node!r}.")
         merged = merge(self.config, config)
         thread = self._thread(merged)
-        plan = opening.plan_input(thread, self.nodes[as_node].writes(as_node, values), merged, "update")
-        return pointer(thread.id, invocation.update_state(self, merged, plan).id)
+        writes = self.nodes[as_node].writes(as_node, values)
+        plan = opening.plan_input(thread, writes, self.given(merged, None), "update")
+        return pointer(thread.id, invocation.update_state(self, thread, plan).id)
 
     def clear_cache(self, nodes: Sequence[str] | None = None) -> None:
         """Forget the results of the graph's nodes. Its tasks have a `clear_cache` of their own."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterable
+from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +17,15 @@ from funcgraph_dist.storage import events
 from funcgraph_dist.storage import link as links
 from funcgraph_dist.storage.events import Event, News, too_old
 from funcgraph_dist.storage.journal import Journal
-from funcgraph_dist.types import Chunk, Config, Durability
+from funcgraph_dist.storage.saver import Thread
+from funcgraph_dist.types import Chunk, Durability
 
 if TYPE_CHECKING:
     from funcgraph_dist.pregel.definition import Graph
 
 
 class Invocation:
-    """Made open. `run` takes it to its end."""
+    """`invoke` or `stream` takes it to its end."""
 
     journal: Journal
     _steps: Supersteps
@@ -34,11 +36,17 @@ class Invocation:
     shown: Any = None  # if so, the only chunk of a `values` stream
     result: Result  # once its stream has ended
 
+    def open(self) -> None:
+        """Take what `run` needs. Ctrl-C may come at any instant, so call it only where `abandon` would follow."""
+
     def run(self) -> Result:
         raise NotImplementedError
 
     def abandon(self, cause: BaseException) -> None:
-        """The reader of its stream has gone."""
+        """Its caller, or the reader of its stream, has gone."""
+
+    def invoke(self) -> Result:
+        return self.run()
 
     def stream(self, modes: set[str], *, subgraphs: bool) -> Generator[Chunk, None, None]:
         """Run beside the caller, who reads the log at any pace: chunks that nobody has read wait in Redis."""
@@ -47,17 +55,15 @@ class Invocation:
             if "values" in modes:
                 yield Chunk("", "values", self.shown, ())
             return
-        journal, stash = self.journal, self.log.stash if self.log else None
-        chunks = streams.Chunks(journal, modes, subgraphs=subgraphs, ns=self.ns, stash=stash)
-        self._steps.tokens |= "messages" in modes
-        future = waiting.spawn(self.run, "funcgraph-stream")
-        future.add_done_callback(lambda _: journal.link.part(News).wake(journal.run_id))
-
-        def is_over(seen: int) -> bool:
-            return future.done() and self._has_read_all(seen)
-
+        future: Future[Result] | None = None
         try:
-            for page in streams.pages(journal, self.events, is_over, ask_always=True):
+            self.open()
+            journal, stash = self.journal, self.log.stash if self.log else None
+            chunks = streams.Chunks(journal, modes, subgraphs=subgraphs, ns=self.ns, stash=stash)
+            self._steps.tokens |= "messages" in modes
+            future = waiting.spawn(self.run, "funcgraph-stream")
+            future.add_done_callback(lambda _: journal.link.part(News).wake(journal.run_id))
+            for page in streams.pages(journal, self.events, partial(self._is_over, future), ask_always=True):
                 # A task outlives the leg that called it, so a leg's end is not that of a stream nested in the task.
                 end, question = len(page) if self.ns else _index(page, "end"), _index(page, "interrupt")
                 yield from self._read(chunks, page[: min(question, end)])
@@ -68,7 +74,7 @@ class Invocation:
                     break
             waiting.wait(future)
         except BaseException as cause:
-            if not future.done():
+            if not (future and future.done()):
                 self.abandon(cause)
             raise
         self.result = future.result()
@@ -76,7 +82,9 @@ class Invocation:
     def _read(self, chunks: streams.Chunks, page: list[Event]) -> Iterable[Chunk]:
         return chunks.of(page)
 
-    def _has_read_all(self, seen: int) -> bool:
+    def _is_over(self, future: Future[Result], seen: int) -> bool:
+        if not future.done():
+            return False
         run = self.journal.run()
         if run and run.get("events", 0) > seen and not events.read(self.journal, seen):
             raise too_old(self.journal, seen)
@@ -88,53 +96,70 @@ def _index(page: list[Event], kind: str) -> int:
 
 
 class Coordinated(Invocation):
+    """Making one changes nothing."""
+
+    _leg: opening.Leg | None = None
+
     def __init__(
         self,
         graph: "Graph",
-        input: Any,
-        config: Config,
-        context: Any,
+        thread: Thread | None,
+        plan: opening.Plan,
         durability: Durability | None,
         *,
         streaming: bool,
     ) -> None:
-        thread = graph.thread(config)
-        self._plan = plan = graph.plan(thread, input, config)
-        self._output = graph.output_channels
+        self._graph, self._thread, self._plan = graph, thread, plan
+        self._durability, self._streaming = durability, streaming
+        self.log = Log(stash=streaming) if thread or streaming else None
         if plan.finished:
             self.finished = True
             self.shown = streaming and unwrap(select(plan.finished.values, graph.stream_channels))
-            return
-        self._leg = leg = opening.Leg(thread.link if thread else links.current(), thread, plan)
-        self.journal = leg.journal
-        self.log = Log(stash=streaming) if thread or streaming else None
+
+    def invoke(self) -> Result:
+        if self.finished:
+            return self.run()
+        is_open = False
         try:
-            self._steps = graph.supersteps(leg, config, context, self.log)
-            leg.open(graph.run_options(events=self.log is not None))
-        except BaseException as error:
-            if not isinstance(error, Exception):  # stopped while waiting for the reply, so it may have the thread
-                closing.abandon(leg, error)
-            leg.close()
+            self.open()
+            is_open = True
+            return self.run()
+        except BaseException as cause:
+            if not (is_open and isinstance(cause, Exception)):  # `run` records its own failures
+                self.abandon(cause)
             raise
-        self.events, self._steps.count, self._steps.current = leg.events, leg.count, leg.base
-        self._steps.on_exit_only = durability == "exit"
-        self._steps.tokens = False
+
+    def open(self) -> None:
+        graph, thread, given = self._graph, self._thread, self._plan.given
+        assert given is not None
+        self._leg = leg = opening.Leg(thread.link if thread else links.current(), thread, self._plan)
+        self.journal = leg.journal
+        self._steps = steps = graph.supersteps(leg, given.config, given.context, self.log)
+        leg.open(graph.run_options(events=self.log is not None))
+        if thread and self._streaming:
+            thread.link.part(opening.Streamed).legs[thread.key] = leg
+        self.events, steps.count, steps.current = leg.events, leg.count, leg.base
+        steps.on_exit_only = self._durability == "exit"
+        steps.tokens = False
 
     def run(self) -> Result:
         plan = self._plan
         if plan.finished:
-            return Result(unwrap(select(plan.finished.values, self._output)))
+            return Result(unwrap(select(plan.finished.values, self._graph.output_channels)))
         steps = self._steps
         begin = partial(steps.enter, plan.writes, plan.source) if plan.source else partial(closing.restore, steps)
-        with contextlib.closing(self._leg):
+        with contextlib.closing(steps.holder):
             return closing.drive(steps, begin, plan.answers, run=plan.source != "update")
 
     def abandon(self, cause: BaseException) -> None:
-        closing.abandon(self._leg, cause)
+        """If the leg never had the thread, or has given it up, its fence makes this change nothing."""
+        if self._leg:
+            with contextlib.closing(self._leg):
+                closing.abandon(self._leg, cause)
 
 
-def update_state(graph: "Graph", config: Config, plan: opening.Plan) -> Checkpoint:
+def update_state(graph: "Graph", thread: Thread, plan: opening.Plan) -> Checkpoint:
     """An update is a run of its own, so it takes the thread as new input would, and executes nothing."""
-    invocation = Coordinated(graph, plan, config, None, None, streaming=False)
-    invocation.run()
+    invocation = Coordinated(graph, thread, plan, None, streaming=False)
+    invocation.invoke()
     return invocation._steps.current

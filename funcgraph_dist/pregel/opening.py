@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -15,12 +16,15 @@ from funcgraph_dist.calls.holder import Holder, stop_error
 from funcgraph_dist.errors import EmptyInputError, ReplayError, ThreadBusyError
 from funcgraph_dist.pregel import checkpoint as checkpoints
 from funcgraph_dist.pregel.checkpoint import Checkpoint
+from funcgraph_dist.pregel.given import Given
 from funcgraph_dist.storage import records
 from funcgraph_dist.storage.journal import Journal, encode
 from funcgraph_dist.storage.link import Link
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.storage.value import Value
 from funcgraph_dist.types import CONF, Command, Config
+
+_TURNS = 100
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Plan:
     answers: dict[str, bytes] = field(default_factory=dict)  # encoded, by question
     options: dict[str, Any] = field(default_factory=dict)  # for `open_run`
     finished: Checkpoint | None = None  # set if there is nothing to do but give the result again
+    given: Given | None = None
 
 
 def check_input(input: Any) -> None:
@@ -39,17 +44,23 @@ def check_input(input: Any) -> None:
         policies.expect(input, Command, "The input")
 
 
-def plan_input(thread: Thread | None, writes: dict[str, Value], config: Config, source: str = "input") -> Plan:
-    plan = Plan(source=source, writes=writes)
+def plan_input(thread: Thread | None, writes: dict[str, Value], given: Given, source: str = "input") -> Plan:
+    plan = Plan(source=source, writes=writes, given=given)
     if thread:
         for value in writes.values():
             value.encode()
-        if (wanted := config[CONF].get("checkpoint_id")) and checkpoints.load(thread, wanted):
+        _let_stream_close(thread)
+        wanted = given.config[CONF].get("checkpoint_id") or None
+        base = checkpoints.load(thread, wanted) if wanted or source == "update" else None
+        if base and wanted:
             plan.options["base"] = checkpoints.number_of(wanted)
+        if base and source == "update":
+            plan.given = given.updating(thread.journal(base.run))
     return plan
 
 
-def plan_resume(thread: Thread | None, flow: str, command: Command | None, config: Config) -> Plan:
+def plan_resume(thread: Thread | None, flow: str, command: Command | None, given: Given) -> Plan:
+    config = given.config
     if thread is None and command:
         raise RuntimeError("Command(resume=...) needs a checkpointer. Declare it with @entrypoint(checkpointer=...).")
     if thread is None or (command and command.resume is None):
@@ -57,6 +68,7 @@ def plan_resume(thread: Thread | None, flow: str, command: Command | None, confi
             "There is no input and no answer. Pass input, or Command(resume=answer); to answer None, pass "
             "Command(resume={interrupt.id: None})."
         )
+    _let_stream_close(thread)
     thread.link.request()  # this process may have just closed the run
     run, head = thread.latest_run(), checkpoints.load(thread)
     wanted = config[CONF].get("checkpoint_id")
@@ -72,7 +84,8 @@ def plan_resume(thread: Thread | None, flow: str, command: Command | None, confi
         pending = run.get("pending", "").split()
         answers = _answers(thread, run, command, pending) if command else {}
         options["pending"] = " ".join(id for id in pending if id not in answers) or None
-        return Plan(run["id"], answers=answers, options=options)
+        given = given.resuming(thread.journal(run["id"]), thread.id)
+        return Plan(run["id"], answers=answers, options=options, given=given)
     if command and run.get("pending"):
         raise ValueError(
             f"The thread {thread.id!r} is not waiting for an answer at the checkpoint {wanted}, but at a later one. "
@@ -83,7 +96,24 @@ def plan_resume(thread: Thread | None, flow: str, command: Command | None, confi
     assert start is not None
     if not start.next:
         return Plan(run["id"], finished=start)
-    return Plan(source="fork", options=options | {"base": checkpoints.number_of(start.id)})
+    given = given.resuming(thread.journal(start.run), thread.id)
+    return Plan(source="fork", options=options | {"base": checkpoints.number_of(start.id)}, given=given)
+
+
+class Streamed:
+    """The legs that streams are running in this process, by the key of their thread."""
+
+    def __init__(self, link: Link) -> None:
+        self.legs: weakref.WeakValueDictionary[str, Leg] = weakref.WeakValueDictionary()
+
+
+def _let_stream_close(thread: Thread) -> None:
+    """After `break`, asyncio closes an async generator a few turns later, and each one around it adds a few more."""
+    if waiting.on_loop() and (leg := thread.link.part(Streamed).legs.get(thread.key)):
+        for _ in range(_TURNS):
+            if leg.error or leg.is_closed:
+                return
+            waiting.pause(0)
 
 
 def _check_flow(thread: Thread, run: dict[str, Any], flow: str, config: Config) -> None:
@@ -137,6 +167,7 @@ class Leg(Holder):
         self.count = 0
         self.base = Checkpoint()
         self.first: tuple[str, int] | None = None  # the run, and its events, that used the idempotency key before
+        self.is_closed = False
         self._thread = thread
         super().__init__(Journal(link, plan.run_id, thread.key if thread else "", f"{plan.run_id}-#{self.id}"))
         # A task that runs an entrypoint on a thread of its own must still give up its slot while that one waits.
@@ -148,6 +179,7 @@ class Leg(Holder):
 
     def close(self) -> None:
         super().close()
+        self.is_closed = True
         if self._outer:
             self._outer.inner.discard(self)
 
@@ -164,13 +196,15 @@ class Leg(Holder):
     def open(self, options: dict[str, Any], then: Callable[[], None] | None = None) -> None:
         """Take the thread. The input, the answers and whatever `then` writes go in the same batch, or not at all."""
         journal, plan, thread = self.journal, self.plan, self._thread
-        given = {name: value for name, value in (plan.options | options).items() if value is not None}
+        stated = {name: value for name, value in (plan.options | options).items() if value is not None}
         if thread:
-            given |= thread.options
-        ops = journal.held_back = [("open_run", journal.run_id, self.id, journal.thread, json.dumps(given))]
+            stated |= thread.options
+        ops = journal.held_back = [("open_run", journal.run_id, self.id, journal.thread, json.dumps(stated))]
         if thread and plan.source:
             writes = None if plan.writes is None else checkpoints.store_all(plan.writes, journal)
             journal.write("put", "progress", records.pack([plan.source, writes]))
+        if thread and plan.given and ((record := plan.given.record()) or not plan.source):
+            journal.write("put", "given", record)
         for id, answer in plan.answers.items():
             journal.write("put", f"{id}:answer", journal.stow(answer))
         if self._outer and not then:  # it is invoked, so its caller waits for it

@@ -23,7 +23,7 @@ from funcgraph_dist.storage import events, records
 from funcgraph_dist.storage.events import News
 from funcgraph_dist.storage.records import Outcome, Spec
 from funcgraph_dist.storage.saver import Thread
-from funcgraph_dist.types import Chunk, Config, RunStatus, Seconds, StreamMode, to_seconds
+from funcgraph_dist.types import Chunk, RunStatus, Seconds, StreamMode, to_seconds
 
 if TYPE_CHECKING:
     from funcgraph_dist.pregel.graph import Pregel
@@ -151,7 +151,19 @@ class Run:
                     continue
                 if position[0] in questions:  # it is logged before the pause, and until then an answer is refused
                     self._wait(event=position[0])
+                    if self._came_to_nothing(position[0]):
+                        continue
                 yield chunk
+
+    def _came_to_nothing(self, question: int) -> bool:
+        """Whether the pause that this event announced was never recorded, as when a worker dies and another asks."""
+        after = question
+        while page := events.read(self._journal, after):
+            for event in page:
+                if event.kind in ("interrupt", "end"):
+                    return (event.kind, event.subject) != ("end", "paused")
+            after = page[-1].number
+        return False
 
     def cancel(self) -> None:
         """Stop the run and its calls. It holds even if no worker is up. A run that has ended keeps its outcome."""
@@ -176,7 +188,7 @@ def started_with(thread: Thread, idempotency_key: str) -> Run | None:
     return Run(thread, run_id.decode(), int(events_before))
 
 
-def start(thread: Thread, plan: Plan, options: dict[str, Any], config: Config, context: Any) -> Run:
+def start(thread: Thread, plan: Plan, options: dict[str, Any]) -> Run:
     """Open a leg and hand it to the workers. `options` are those of `open_run`; no user code is needed here."""
     if plan.finished:
         return ("key" in options and started_with(thread, options["key"])) or attach(thread)
@@ -184,7 +196,8 @@ def start(thread: Thread, plan: Plan, options: dict[str, Any], config: Config, c
     facts = {"answered": list(plan.answers), "is_new": bool(plan.source)}
     spec = Spec("run", flow, extra=facts | (hooks.call_extra() or {}))
     lane = records.lane(kind=options["kind"], queue=DEFAULT_QUEUE, task=flow, depth=0, gates=[])
-    sealed = secrets.seal(config, context)
+    assert plan.given is not None
+    sealed = secrets.seal(plan.given.config, plan.given.context)
     if link.settings.embedded:
         dispatch.fleet().embed(link, DEFAULT_QUEUE)
 

@@ -11,7 +11,7 @@ from funcgraph_dist.calls.log import Log
 from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.errors import GraphRecursionError, ReplayError
 from funcgraph_dist.pregel.checkpoint import Checkpoint
-from funcgraph_dist.pregel.config import RECURSION_LIMIT, pointer
+from funcgraph_dist.pregel.config import RECURSION_LIMIT, is_plain, pointer
 from funcgraph_dist.pregel.execution import NodeRun, node_scope
 from funcgraph_dist.pregel.nodes import names, select
 from funcgraph_dist.storage.records import pack
@@ -120,9 +120,7 @@ class Supersteps:
         journal, last = self.holder.journal, self.current
         new.stamp(self.count)
         new.run, new.parent = journal.run_id, last.id if self.kept else last.parent
-        new.metadata = {
-            key: item for key, item in self.config["metadata"].items() if _is_plain(key) and _is_plain(item)
-        }
+        new.metadata = {key: item for key, item in self.config["metadata"].items() if is_plain(key) and is_plain(item)}
         if self.checkpointed and not self.name:
             data = new.pack(journal)
             self.kept = not self.on_exit_only
@@ -167,7 +165,3 @@ class Supersteps:
                 for name, scope in scopes.items()
             ],
         }
-
-
-def _is_plain(item: Any) -> bool:
-    return type(item) in (str, bool, float) or (type(item) is int and abs(item) < 2**63)

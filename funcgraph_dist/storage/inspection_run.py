@@ -1,7 +1,7 @@
 """One run as a tree of calls, read without any of the user's modules. Times are in ms, by Redis's clock.
 
 `read_run` reads what every call needs for a timeline. Values cost more, so `inspection_values` adds them for the calls
-that are shown. Neither touches the `secrets` key or a checkpoint's metadata, so config and context cannot leak.
+that are shown. Neither touches the `secrets` key or a checkpoint's metadata, so no value of config or context can leak.
 """
 
 import json
@@ -71,6 +71,7 @@ class RunView:
     stored: dict[str, Stored] = field(default_factory=dict)
     waiting_for: list[str] = field(default_factory=list)
     questions: list[dict[str, Any]] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)  # the names of the context and config that a resume must bring
     output: Any = None
     error: Any = None
 

@@ -16,8 +16,11 @@ LARGEST, LARGEST_OF_MANY, LARGEST_ERROR = 16 * 2**20, 8192, 2**18
 
 
 def add_outcome(reader: Reader, run: RunView, largest: int = LARGEST) -> None:
-    """The pending questions, and the output or the error of a run that has stopped."""
-    outcome = Outcome.unpack(reader.fields(reader.keys("journal", run.id), ["outcome"])[0])
+    """Of a run that has stopped: its output or error, its pending questions, and what a resume needs."""
+    data, given = reader.fields(reader.keys("journal", run.id), ["outcome", "given"])
+    outcome = Outcome.unpack(data)
+    if given and run.status not in (*ACTIVE, "done"):
+        run.needs = json.loads(given)["names"]
     pending = run.record.get("pending", "").split()
     run.questions = [
         {

@@ -190,3 +190,22 @@ def wide(job):
 @entrypoint(checkpointer=RedisSaver())
 def busy(path):
     return [future.result() for future in (double(1), hold(path), backs_off())]
+
+
+@task
+def what_it_has(config, runtime):
+    own = {key: config["configurable"][key] for key in ("region", "resume_without") if key in config["configurable"]}
+    settings = {key: config.get(key) for key in ("max_concurrency", "recursion_limit", "tags")}
+    settings["metadata"] = {"team": config["metadata"].get("team")}
+    return {"context": runtime.context, "own": own, "settings": settings}
+
+
+@entrypoint(checkpointer=RedisSaver())
+def reports_what_it_has(_):
+    interrupt("Go on?")
+    return what_it_has().result()
+
+
+@entrypoint(checkpointer=RedisSaver())
+def gives_its_answer(schema):
+    return [interrupt("Publish?", response_schema=schema or None)]
