@@ -165,6 +165,39 @@ def test_chunks_of_a_task_that_failed_give_way_to_those_of_its_next_try(distribu
     assert flow.invoke(Command(resume=0), thread) == (["begin#1", "a1#1", "b2#1", "c2#1"], 0)
 
 
+@pytest.mark.parametrize("retry_policy", [AT_ONCE, None], ids=["retried", "resumed"])
+@pytest.mark.parametrize("pause_at", [None, "begin3", "a1", "middle3"])
+def test_a_failed_bodys_own_chunks_give_way_too_and_keep_their_places(distributed, log, thread, retry_policy, pause_at):
+    @entrypoint()
+    def writes(log, writer):
+        tries = min(3, log.add("try"))
+        writer(f"begin{tries}")
+        nested.speak(log, ["a"]).result()
+        writer(f"middle{tries}")
+        nested.speak(log, ["b"]).result()
+        if tries < 3:
+            writer("giving up")
+            nested.speak(log, ["c"]).result()
+            raise ValueError
+        nested.speak(log, ["c"]).result()
+
+    @entrypoint(checkpointer=SAVER, retry_policy=retry_policy)
+    def flow(log):
+        chunks = [
+            interrupt(each) if each == pause_at and log.count("try") > 2 else each
+            for each in writes.stream(log, stream_mode="custom")
+        ]
+        return chunks, interrupt("?")
+
+    for input in () if retry_policy else (log, None):
+        with pytest.raises(ValueError):
+            flow.invoke(input, thread)
+    output = flow.invoke(log if retry_policy else None, thread)
+    while isinstance(output, dict):
+        output = flow.invoke(Command(resume=output["__interrupt__"][0].value), thread)
+    assert output == (["begin3", "a1", "middle3", "b1", "c1"], "?")
+
+
 def test_chunks_of_a_failure_that_was_caught_are_given_again(distributed, log, thread):
     writes = entrypoint()(lambda log: nested.speak(log, ["a"], failures=1).result())
 

@@ -106,3 +106,10 @@ def test_bad_cursors_and_modes_are_refused(embedded, thread):
             next(run.stream(after=cursor))
     with pytest.raises(ValueError, match="stream_mode"):
         next(run.stream("update"))
+
+
+def test_a_question_shows_once_though_a_worker_dies_just_before_the_pause(fleet, log, thread):
+    fleet.start_workers(2)
+    run = flows.dies_as_it_pauses.start(log, thread)
+    assert [[each.value for each in chunk["__interrupt__"]] for chunk in data(run.stream())] == [["Well?"]]
+    assert log.count("began") == 2

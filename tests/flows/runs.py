@@ -17,6 +17,7 @@ from funcgraph_dist import (
     sleep,
     task,
 )
+from funcgraph_dist.pregel import closing
 from tests.harness import wait_for
 
 durable = entrypoint(checkpointer=RedisSaver())
@@ -359,3 +360,14 @@ def late_waiter(arguments):
 @durable
 def waits_for_itself(_):
     return waits_for_itself.attach(get_config()).result()
+
+
+@entrypoint(checkpointer=RedisSaver())
+def dies_as_it_pauses(log):
+    def die(holder, *_):
+        holder.journal.link.request()  # so that Redis has the question, but not the pause
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if log.add("began") == 1:
+        closing.close = die
+    return interrupt("Well?")
