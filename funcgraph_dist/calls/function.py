@@ -88,10 +88,19 @@ def _timeout_policy(timeout: Seconds | TimeoutPolicy | None) -> TimeoutPolicy | 
     return policy if policy.run_timeout or policy.idle_timeout else None
 
 
+def signature_of(func: Callable[..., Any]) -> inspect.Signature:
+    """From Python 3.14 this evaluates annotations, and they may name what only type checkers import."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(func, annotation_format=Format.FORWARDREF)
+    return inspect.signature(func)
+
+
 def _injected(func: Callable[..., Any]) -> dict[str, int]:
     """The parameters to fill in, each with the number of positional arguments that would leave it empty."""
     try:
-        parameters = inspect.signature(func).parameters.values()
+        parameters = signature_of(func).parameters.values()
     except ValueError:  # some builtins have no signature
         return {}
     return {

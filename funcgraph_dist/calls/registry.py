@@ -1,7 +1,7 @@
 """The tasks and entrypoints that a job can name. Data is only ever looked up here: it never causes an import."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -26,7 +26,8 @@ class _Entry(NamedTuple):
 
 _entries: dict[tuple[str, str], _Entry] = {}
 ambiguous: set[str] = set()  # entrypoints that were declared twice, differently
-on_register: list[Callable[[str, Runnable], None]] = []
+_current: dict[str, str] = {}  # by each identity that is declared here, and each alias: the identity that it stands for
+on_register: list[Callable[[str, str], None]] = []  # each is given a kind, and a name that jobs of that kind may have
 importing: ContextVar[str] = ContextVar("funcgraph_importing", default="")  # the module that a worker is loading
 
 
@@ -37,6 +38,30 @@ def refuse_while_importing(flow: str) -> None:
             f"'{flow}' was run while a worker was importing {module!r}. "
             'Put the code that runs it under `if __name__ == "__main__":`.'
         )
+
+
+def declare(identity: str, aliases: Sequence[str] = ()) -> None:
+    """Make a name known, and the old ones that it carries on. This is for closures and local tasks too."""
+    if isinstance(aliases, str) or not all(isinstance(each, str) and "." in each for each in aliases):
+        raise TypeError(f'The aliases of \'{identity}\' must be a list of whole names, as in ["module.old_name"].')
+    if (heir := current_name(identity)) != identity:
+        raise ValueError(f"'{identity}' is declared, and is also an alias of '{heir}'. Remove one of the two.")
+    for alias in aliases:
+        owner = _current.get(alias, identity)
+        if alias in (identity, owner):
+            raise ValueError(f"'{alias}' is declared, and is also an alias of '{identity}'. Remove one of the two.")
+        if owner != identity:
+            raise ValueError(f"'{alias}' is an alias of both '{owner}' and '{identity}'. Remove it from one.")
+    _current.update(dict.fromkeys([identity, *aliases], identity))
+
+
+def current_name(identity: str) -> str:
+    """What a recorded task or entrypoint is called today."""
+    return _current.get(identity, identity)
+
+
+def is_declared(identity: str) -> bool:
+    return identity in _current
 
 
 def register(kind: str, runnable: Runnable, options: Any) -> None:
@@ -58,13 +83,15 @@ def register(kind: str, runnable: Runnable, options: Any) -> None:
         )
     _entries[kind, function.identity] = _Entry(runnable, options, loading)
     for callback in on_register:
-        callback(kind, runnable)
+        for name in [name for name in list(_current) if _current[name] == function.identity]:
+            callback(kind, name)
 
 
 def find(kind: str, identity: str) -> Runnable | None:
-    entry = _entries.get((kind, identity))
+    entry = _entries.get((kind, current_name(identity)))
     return entry.runnable if entry else None
 
 
-def registered() -> list[tuple[str, Runnable]]:
-    return [(kind, entry.runnable) for (kind, _), entry in list(_entries.items())]
+def registered() -> list[tuple[str, str]]:
+    """The kinds and names of the jobs that this process can run. A job may have been queued under an alias."""
+    return [(kind, name) for name in list(_current) for kind in ("call", "run") if find(kind, name)]

@@ -47,6 +47,7 @@ class Task(Generic[P, T]):
         priority: int = 0,
         limit: Limit | None = None,
         local: bool = False,
+        aliases: Sequence[str] = (),
     ) -> None:
         self.function = Function(func, name, timeout)
         functools.update_wrapper(self, func, updated=())
@@ -71,6 +72,7 @@ class Task(Generic[P, T]):
             raise ValueError(
                 f"'{self.__name__}' has both local=True and a queue. A local task runs in its caller: drop one."
             )
+        registry.declare(self.function.identity, aliases)
         if not local:
             registry.register("call", self, (self.retry_policy, cache_policy, self.timeout))
 

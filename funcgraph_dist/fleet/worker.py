@@ -15,7 +15,6 @@ from celery.worker import state
 from funcgraph_dist.calls import registry
 from funcgraph_dist.calls.executors import ASYNC_SLOTS
 from funcgraph_dist.calls.jobs import HandedBack, Job, Jobs
-from funcgraph_dist.calls.registry import Runnable
 from funcgraph_dist.errors import RunCancelledError
 from funcgraph_dist.fleet import tracing
 from funcgraph_dist.fleet.keeper import Keeper
@@ -41,8 +40,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._dropped: set[Job] = set()
         self.ready = threading.Event()
         worker.funcgraph = self
-        for kind, runnable in registry.registered():
-            self._add_task(kind, runnable)  # before a prefork pool forks
+        for kind, identity in registry.registered():
+            self._add_task(kind, identity)  # before a prefork pool forks
         announce_ready = worker.ready_callback
 
         def on_ready(consumer: Any) -> None:
@@ -73,8 +72,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _introduce(self) -> None:
         self._offered = ""
-        for kind, runnable in registry.registered():
-            self._learn(kind, runnable)
+        for kind, identity in registry.registered():
+            self._learn(kind, identity)
         self._jobs.send_floors()
         self.offer()
 
@@ -91,19 +90,19 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 self._offered = offer
                 self._link.send(("serve", offer))
 
-    def _add_task(self, kind: str, runnable: Runnable) -> Any:
+    def _add_task(self, kind: str, identity: str) -> Any:
         if kind == "run" and not self._is_default:  # a body waits for children, which other pools cannot
             return None
-        app, identity = self._worker.app, runnable.function.identity
+        app = self._worker.app
         if identity not in self._known:
             self._known.add(identity)
             app.register_task(tracing.celery_task(identity))
         return app.tasks[identity]
 
-    def _learn(self, kind: str, runnable: Runnable) -> None:
+    def _learn(self, kind: str, identity: str) -> None:
         consumer = self._worker.consumer
         with self._lock:
-            if (task := self._add_task(kind, runnable)) is None:
+            if (task := self._add_task(kind, identity)) is None:
                 return
             if task.name not in consumer.strategies:
                 task.__trace__ = build_tracer(task.name, task, consumer.app.loader, consumer.hostname, app=consumer.app)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from funcgraph_dist.calls import registry
+from funcgraph_dist.calls.function import signature_of
 from funcgraph_dist.calls.policies import renamed
 from funcgraph_dist.pregel.channels import EphemeralValue, LastValue
 from funcgraph_dist.pregel.graph import Pregel
@@ -33,6 +34,7 @@ class entrypoint:
     retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None
     timeout: Seconds | TimeoutPolicy | None = None
     _: KW_ONLY
+    aliases: Sequence[str] = ()  # the names that it had before, as "module.old_name"
     retry: InitVar[RetryPolicy | Sequence[RetryPolicy] | None] = None
     config_schema: InitVar[type | None] = None
 
@@ -82,6 +84,7 @@ class entrypoint:
             name=name,
         )
         graph.function, graph.identity = node.function, node.function.identity
+        registry.declare(graph.identity, self.aliases)
         if isinstance(self.checkpointer, RedisSaver) and not self.checkpointer.leased:  # no other can be started
             registry.register("run", graph, self)
         return graph
@@ -102,7 +105,7 @@ def _saved(result: Any) -> Any:
 
 def _types(func: Callable[..., Any], name: str) -> tuple[Any, Any, Any]:
     """The types of the input, the output and the saved value."""
-    signature = inspect.signature(func)
+    signature = signature_of(func)
     first = next(iter(signature.parameters.values()), None)
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         raise ValueError(f"The entrypoint '{name}' takes no input. Give it one positional parameter.")

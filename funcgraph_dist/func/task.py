@@ -21,6 +21,7 @@ class _Options(TypedDict, total=False):
     priority: int
     limit: Limit | None
     local: bool
+    aliases: Sequence[str]
 
 
 class _Decorator(Protocol):
@@ -40,6 +41,7 @@ def task(func: Any = None, /, **options: Unpack[_Options]) -> Any:
     """Make a function a task: calling it from an entrypoint queues it for a worker, and returns a future.
 
     `priority` runs from -100 to 100, and higher goes first. With `local=True` it runs in its caller's process.
+    `aliases` are the names that it had before, as "module.old_name", so that open runs keep their results.
     """
     given: dict[str, Any] = dict(options)
     given["retry_policy"] = renamed("retry", given.pop("retry", None), "retry_policy", given.get("retry_policy"), 2)
