@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from funcgraph_dist import InMemorySaver, RedisSaver, entrypoint, interrupt
+from funcgraph_dist import Command, InMemorySaver, RedisSaver, ReplayError, entrypoint, interrupt
 from funcgraph_dist.cli import main
 from tests.flows import cli as flows
 from tests.harness import Process, Python, new_thread, run_python, unique, wait_for
@@ -330,6 +330,32 @@ def test_resume_sends_text_that_reads_as_a_choice_only_when_told_to(distributed,
 )
 def test_the_prompt_asks_which_is_meant_unless_the_schema_says(embedded, schema, typed, answer):
     assert as_json("run", "tests.flows.cli:gives_its_answer", json.dumps(schema), input=typed)["output"] == [answer]
+
+
+@pytest.mark.parametrize("way", ["invoke", "start", "command"])
+def test_a_renamed_entrypoint_resumes_through_its_alias(distributed, thread, log, way):
+    before_the_deploy = """
+        import sys
+        from funcgraph_dist import RedisSaver, entrypoint, interrupt
+        from tests.flows.basic import logged
+        from tests.harness import Log
+
+        def old_name(path):
+            return [logged(Log(path), "once").result(), interrupt("Go on?")]
+
+        flow = entrypoint(checkpointer=RedisSaver())(old_name)
+        flow.identity = "gone.old_name"
+        flow.invoke(sys.argv[1], {"thread_id": sys.argv[2]})
+    """
+    run_python(before_the_deploy, log.path, name_of(thread))
+    with pytest.raises(ReplayError, match=r"aliases=\['gone\.old_name'\]"):
+        flows.echo.invoke(Command(resume=True), thread)
+    if way == "command":
+        run_python("from funcgraph_dist.cli import main; main()", "resume", name_of(thread), "true")
+    else:
+        getattr(flows.new_name, way)(Command(resume=True), thread)
+    assert flows.new_name.attach(thread).result(30) == ["once", True]
+    assert log.count("once") == 1
 
 
 def test_retry_runs_only_what_failed(distributed, thread, log):

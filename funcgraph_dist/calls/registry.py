@@ -43,7 +43,7 @@ def refuse_while_importing(flow: str) -> None:
 def declare(identity: str, aliases: Sequence[str] = ()) -> None:
     """Make a name known, and the old ones that it carries on. This is for closures and local tasks too."""
     if isinstance(aliases, str) or not all(isinstance(each, str) and "." in each for each in aliases):
-        raise TypeError(f'The aliases of \'{identity}\' must be a list of whole names, as in ["module.old_name"].')
+        raise TypeError(f"The aliases of '{identity}' must be a list of whole names, as in [\"module.old_name\"].")
     if (heir := current_name(identity)) != identity:
         raise ValueError(f"'{identity}' is declared, and is also an alias of '{heir}'. Remove one of the two.")
     for alias in aliases:

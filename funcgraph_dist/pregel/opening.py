@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from funcgraph_dist import waiting
-from funcgraph_dist.calls import policies
+from funcgraph_dist.calls import policies, registry
 from funcgraph_dist.calls.context import CURRENT
 from funcgraph_dist.calls.holder import Holder, stop_error
 from funcgraph_dist.errors import EmptyInputError, ReplayError, ThreadBusyError
@@ -117,11 +117,11 @@ def _let_stream_close(thread: Thread) -> None:
 
 
 def _check_flow(thread: Thread, run: dict[str, Any], flow: str, config: Config) -> None:
-    old, new = records.short_name(run["flow"]), records.short_name(flow)
+    old, new = (records.short_name(registry.current_name(each)) for each in (run["flow"], flow))
     if old != new and not config[CONF].get("on_replay_mismatch"):
         raise ReplayError(
             f"The thread {thread.id!r} was run by '{old}', and is being resumed by '{new}'. Nothing was changed. If it "
-            "is the same entrypoint renamed, set configurable['on_replay_mismatch'] to 'reuse'."
+            f"is the same entrypoint renamed, declare it with aliases=[{run['flow']!r}]."
         )
 
 

@@ -15,6 +15,7 @@ from funcgraph_dist import (
     sleep,
     task,
 )
+from tests.flows.basic import logged
 from tests.harness import Log
 
 QUICKLY = RetryPolicy(initial_interval=0.01, jitter=False, retry_on=ConnectionError)
@@ -209,3 +210,8 @@ def reports_what_it_has(_):
 @entrypoint(checkpointer=RedisSaver())
 def gives_its_answer(schema):
     return [interrupt("Publish?", response_schema=schema or None)]
+
+
+@entrypoint(checkpointer=RedisSaver(), aliases=["gone.old_name"])
+def new_name(path):
+    return [logged(Log(path), "once").result(), interrupt("Go on?")]
