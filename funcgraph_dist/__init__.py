@@ -78,8 +78,10 @@ def _load_with(library: str, module: str, function: str | None = None) -> None:
 
 
 _load_with("langchain_core", "langgraph.messages", "load_classes")
+_load_with("langchain_core", "langgraph.ids", "watch_constructors")
 _load_with("langchain_core.tracers.context", "langgraph.tokens")
 _load_with("langgraph.pregel", "langgraph.graphs")
+_load_with("langgraph.graph.message", "langgraph.ids", "watch_add_messages")
 _load_with("langgraph.graph.state", "langgraph.refusals", "guard_graphs")
 _load_with("langgraph.func", "langgraph.refusals", "guard_decorators")
 _load_with("opentelemetry.sdk.trace", "observability.traces", "attach")

@@ -1,6 +1,7 @@
 """What the decorators make, and what they refuse before anything runs."""
 
 import inspect
+import sys
 from datetime import timedelta
 
 import pytest
@@ -209,3 +210,16 @@ def test_bad_options_of_a_run_are_refused_before_it_starts(options, error, says)
 def test_langgraph_methods_that_are_left_out_say_so():
     with pytest.raises(AttributeError, match=r"astream_events is not supported.*astream\(\)"):
         entrypoint()(same).astream_events(1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="older versions evaluate annotations as they define a function")
+def test_annotation_may_name_what_only_type_checkers_import(embedded):
+    @task
+    def thread_of(order: Order, config: RunnableConfig = None) -> Receipt:  # noqa: F821
+        return config["configurable"]["thread_id"]
+
+    @entrypoint()
+    def flow(order: Order) -> Receipt:  # noqa: F821
+        return thread_of(order).result()
+
+    assert flow.invoke(0, {"configurable": {"thread_id": "7"}}) == "7"

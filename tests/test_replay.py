@@ -10,7 +10,7 @@ import uuid
 import pytest
 
 from funcgraph_dist import Command, RedisSaver, ReplayError, entrypoint, interrupt, sleep
-from tests.flows.replay import AT_ONCE, aecho, ask, echo, fail, flaky, held, stamp
+from tests.flows.replay import AT_ONCE, aecho, ask, echo, flaky, held, stamp, unserved
 
 pytestmark = pytest.mark.usefixtures("distributed")
 YES = Command(resume="yes")
@@ -127,7 +127,7 @@ def test_thread_pool_may_hand_out_its_items_differently(log, thread):
     sizes = [4, 1]
 
     def item(label):
-        return stamp(log, label).result(), stamp(log, f"{label}+", uuid.uuid4()).result()
+        return stamp(log, label).result(), stamp(log, f"{label}+").result()
 
     @durable
     def flow(labels):
@@ -148,40 +148,29 @@ def test_thread_pool_may_hand_out_its_items_differently(log, thread):
         lambda: {str(uuid.uuid4()): [datetime.datetime.now(datetime.UTC).isoformat()]},
     ],
 )
-def test_made_up_value_takes_the_record_with_a_warning(make, log, thread, caplog):
+def test_fresh_value_is_refused(make, log, thread):
     @durable
     def flow(_):
-        value = make()
-        echo(value).result()
-        return stamp(log, "charge", value).result(), interrupt("go?")
+        return stamp(log, "charge", make()).result(), interrupt("go?")
 
     flow.invoke(0, thread)
-    assert flow.invoke(YES, thread) == ("charge#1", "yes")
-    assert "fresh id or time" in caplog.text
+    with pytest.raises(ReplayError, match="ids, clocks and the order of sets, into a task"):
+        flow.invoke(YES, thread)
+    assert flow.invoke(YES, choosing(thread, "reuse")) == ("charge#1", "yes")
 
 
-@pytest.mark.parametrize("source", ["input", "context", "result", "error", "answer"])
-def test_customer_id_is_never_taken_for_a_made_up_one(source, log, thread):
-    ids, pick = [str(uuid.uuid4()) for _ in range(2)], [0]
+def test_next_pending_order_is_not_given_the_receipt_of_the_last(log, thread):
+    pending = [str(uuid.uuid4()) for _ in range(2)]
 
     @durable
     def flow(_):
-        match source:
-            case "result":
-                echo(ids).result()
-            case "error":
-                fail(ValueError(ids)).exception()
-            case "answer":
-                interrupt("who?")
-        return stamp(log, "charge", ids[pick[0]]).result(), interrupt("go?")
+        stamp(log, pending.pop()).result()
+        raise ConnectionError
 
-    context = {"ids": ids} if source == "context" else None
-    flow.invoke(ids if source == "input" else 0, thread, context=context)
-    if source == "answer":
-        flow.invoke(Command(resume=ids), thread)
-    pick[0] = 1
-    with pytest.raises(ReplayError, match=f"{ids[1]}.*{ids[0]}"):
-        flow.invoke(YES, thread, context=context)
+    with pytest.raises(ConnectionError):
+        flow.invoke(0, thread)
+    with pytest.raises(ReplayError, match=pending[0]):
+        flow.invoke(None, thread)
 
 
 @pytest.mark.parametrize("values", [(1.5, 2.5), (1, True), ("1" * 32, "2" * 32), ("a" * 31, "b" * 31)])
@@ -201,17 +190,51 @@ def test_other_differences_are_refused_and_change_nothing(values, log, thread):
     assert flow.invoke(YES, thread) == ("charge#1", "yes")
 
 
-def test_made_up_value_is_refused_once_the_code_has_changed(log, thread):
+def test_call_that_brought_its_caller_down_may_be_corrected(log, thread):
+    labels, ids = ["right", "wrong"], []
+
+    @durable
     def flow(_):
-        return stamp(log, "charge", uuid.uuid4()).result(), interrupt("go?")
+        paid, label = stamp(log, "pay").result(), labels.pop()
+        future = flaky(log, label, int(label == "wrong"))
+        ids.append(future.async_result.id)
+        return paid, future.result()
 
-    durable(flow).invoke(0, thread)
+    with pytest.raises(ValueError, match="wrong"):
+        flow.invoke(0, thread)
+    assert flow.invoke(None, thread) == ("pay#1", "right#1")
+    assert ids[0] != ids[1]
 
+
+def test_failure_that_the_caller_went_on_from_may_not_be_corrected(log, thread):
+    labels = ["right", "wrong"]
+
+    @durable
     def flow(_):
-        return [stamp(log, "charge", uuid.uuid4()).result(), interrupt("go?")]
+        return repr(flaky(log, labels.pop()).exception()), interrupt("go?")
 
-    with pytest.raises(ReplayError):
-        durable(flow).invoke(YES, thread)
+    flow.invoke(0, thread)
+    with pytest.raises(ReplayError, match=r"right.*wrong"):
+        flow.invoke(YES, thread)
+
+
+def test_call_that_never_started_may_be_corrected(log, thread):
+    labels = ["right", "wrong"]
+
+    @durable
+    def flow(_):
+        future = unserved(label := labels.pop())
+        if label == "wrong":
+            raise ValueError
+        return future.result()
+
+    with pytest.raises(ValueError):
+        flow.invoke(0, thread)
+    unserved.queue = "celery"
+    try:
+        assert flow.invoke(None, thread) == "right"
+    finally:
+        unserved.queue = "unserved"
 
 
 def test_replay_error_cannot_be_caught_and_gone_on_from(log, thread):
@@ -382,12 +405,11 @@ def test_deploy_that_removes_a_timeout_goes_on_with_a_warning(log, thread, caplo
     assert "no longer gives up" in caplog.text
 
 
-@pytest.mark.parametrize("argument", [lambda: "same", uuid.uuid4])
-def test_many_alike_branches_each_get_their_own_result(argument, log, thread):
+def test_many_alike_branches_each_get_their_own_result(log, thread):
     seen = []
 
     async def branch():
-        return await aecho(argument()), await stamp(log, "same")
+        return await aecho("same"), await stamp(log, "same")
 
     @durable
     async def flow(count):

@@ -13,15 +13,15 @@ import queue
 import sys
 import threading
 import time
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import waiting
 from funcgraph_dist.calls.barriers import Barriers
 from funcgraph_dist.calls.futures import Call, SyncAsyncFuture
-from funcgraph_dist.calls.pausing import Paused, awaiters, is_pause
+from funcgraph_dist.calls.holds import Holds
+from funcgraph_dist.calls.pausing import Paused, is_pause
 from funcgraph_dist.calls.pump import Pump
 
 if TYPE_CHECKING:
@@ -45,17 +45,19 @@ class Completions:
         self._ledger = ledger
         self._scope = ledger.scope
         self._pump = None if loop is None else Pump(self, ledger, loop)
-        self._thread = threading.get_ident()
         self._arrivals: deque[_Entry] = deque()  # the listener appends without the lock
         self._heap: list[_Entry] = []
         self._late: list[tuple[int, int, Callable[[], object]]] = []
         self._tickets = itertools.count()
         self._bells: set[queue.SimpleQueue[None]] = set()
-        self._pausing: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()  # those that were given a pause
-        self._carriers: set[asyncio.Task[Any]] = set()  # the same, until their own callbacks have run
+        self.holds = Holds(ledger.scope, self._on_carrier_done)
 
     def on_own_loop(self) -> bool:
-        return self.loop is not None and threading.get_ident() == self._thread
+        return self.loop is not None and asyncio._get_running_loop() is self.loop
+
+    def is_releasing(self) -> bool:
+        """Whether what runs here was woken by an outcome, and so runs in a repeatable order."""
+        return self._pump is not None and self._pump.busy and self.on_own_loop()
 
     def add(self, future: SyncAsyncFuture[Any]) -> None:
         call = future.call
@@ -103,8 +105,8 @@ class Completions:
             self._ledger.read_outcome(future)
             if self._pump and future.error is not None:
                 self.failing, self.barriers.failed_in[order] = order, future.call.branch
-                if isinstance(future.error, Paused):
-                    self._mark_pausing(awaiters(future))
+            if isinstance(future.error, Paused):
+                self.holds.hand_to_callbacks(future)
             future.settle()
             self.in_callbacks += 1
         try:
@@ -151,33 +153,18 @@ class Completions:
         if self._pump:
             self.unwinding = True
             self._pump.ring()
-            self.hand_pause()
 
     def hand_pause(self) -> None:
-        """The current asyncio task is being given a pause, and so will those be that await it."""
-        if self.on_own_loop() and (task := asyncio.current_task()):
-            self._mark_pausing([task, *awaiters(task)])
+        """The branch that is running here is being given a pause."""
+        self.holds.hand()
 
-    def _mark_pausing(self, tasks: Iterable[asyncio.Task[Any]]) -> None:
-        for task in tasks:
-            if task not in self._pausing:
-                self._pausing.add(task)
-                self._carriers.add(task)
-                task.add_done_callback(self._on_carrier_done)
-
-    def _on_carrier_done(self, task: asyncio.Task[Any]) -> None:
-        self._carriers.discard(task)
+    def _on_carrier_done(self) -> None:
         if not self._scope.error:
             self.begin_unwinding()
 
-    def has_pause(self) -> bool:
-        """Whether the current asyncio task was given a pause, which `return_exceptions=True` makes a mere value."""
-        return bool(self._pausing) and self.on_own_loop() and asyncio.current_task() in self._pausing
-
     def is_unwinding(self) -> bool:
         """What the caller gives up because a pause is passing through it is no part of its path."""
-        # A pause may reach its TaskGroup much later, as when a connection is closed on the way.
-        return self.unwinding or is_pause(sys.exception()) or any(task.done() for task in list(self._carriers))
+        return self.unwinding or is_pause(sys.exception()) or self.holds.is_passing() or self.holds.applies()
 
     def pass_barriers(self) -> None:
         """The caller has ended, and nothing is left of it that could miss."""

@@ -42,9 +42,6 @@ class Frame:
         thread_id = self.config["configurable"].get("thread_id")
         return None if thread_id is None else str(thread_id)
 
-    def encoded_secrets(self) -> list[bytes]:
-        return secrets.payloads(secrets.seal(self.config, self.context))
-
     def publish(self, journal: Journal) -> None:
         if self.published:
             return

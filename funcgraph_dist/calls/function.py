@@ -1,13 +1,11 @@
-"""What the engine needs to know about a user's function: its identity, its code, and what to inject."""
+"""What the engine needs to know about a user's function: its identity, and what to inject."""
 
 import functools
-import hashlib
 import inspect
 import re
 import secrets
 import sys
 from collections.abc import Callable, Mapping
-from types import CodeType
 from typing import Any
 
 from funcgraph_dist import codec
@@ -58,7 +56,6 @@ class Function:
                 "Make it `async def`, or give the call that it blocks on a timeout of its own."
             )
         self.injected = _injected(func)
-        self._code = getattr(inspect.unwrap(inner), "__code__", None)
 
     def without_injected(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], own: Mapping[str, Any]
@@ -75,10 +72,6 @@ class Function:
         return args, {
             name: value for name, value in kwargs.items() if not (name in self.injected and is_own(name, value))
         }
-
-    @functools.cached_property
-    def code_digest(self) -> bytes:
-        return hashlib.sha256(_describe(self._code).encode()).digest()[:6] if self._code else b""
 
 
 def _timeout_policy(timeout: Seconds | TimeoutPolicy | None) -> TimeoutPolicy | None:
@@ -114,10 +107,3 @@ def _injected(func: Callable[..., Any]) -> dict[str, int]:
             or re.search(_INJECTED[each.name], str(each.annotation))
         )
     }
-
-
-def _describe(item: Any) -> str:
-    """The same text in every process for the same code, wherever in its file it stands."""
-    if isinstance(item, CodeType):
-        return repr((item.co_code, item.co_names, [_describe(constant) for constant in item.co_consts]))
-    return repr(sorted(map(repr, item))) if isinstance(item, frozenset) else repr(item)

@@ -79,7 +79,14 @@ class SyncAsyncFuture(Future[T]):
         return self._state != _PENDING
 
     def done(self) -> bool:
-        return self._state != _PENDING or self.ledger.completions.poll(self.is_settled, self.call.branch)
+        done = self._state != _PENDING or self.ledger.completions.poll(self.is_settled, self.call.branch)
+        self._hand_pause()
+        return done
+
+    def _hand_pause(self) -> None:
+        """Whoever learns that a paused call is done must not act on that before the answer."""
+        if self._state == _FINISHED and isinstance(self.error, Paused):
+            self.ledger.completions.hand_pause()
 
     def running(self) -> bool:
         return not self.done()
@@ -94,9 +101,9 @@ class SyncAsyncFuture(Future[T]):
             raise self._make_cancelled_error()
         # A pause is no failure to fall back from. But asyncio passes it on only if it is returned.
         if isinstance(self.error, Paused):
+            self._hand_pause()
             if asyncio._get_running_loop() is None:
                 raise self.error
-            self.ledger.completions.hand_pause()
         return self.error
 
     def result(self, timeout: float | None = None) -> T:
@@ -162,6 +169,8 @@ class SyncAsyncFuture(Future[T]):
                 if len(self._callbacks) == 1:
                     self.ledger.completions.watch(1)
                 return
+        if isinstance(self.error, Paused):
+            self.ledger.completions.holds.hand(context)
         if self._asyncio_future_blocking is None:
             self._run_callback(fn, context)
         else:
@@ -195,6 +204,8 @@ class SyncAsyncFuture(Future[T]):
                 if self._state == _PENDING:
                     self.ledger.completions.miss(self.call.branch)
                 raise
+            finally:
+                self._hand_pause()
         if self._state == _PENDING:
             self._asyncio_future_blocking = True
             yield self
@@ -202,8 +213,9 @@ class SyncAsyncFuture(Future[T]):
 
     @property
     def _condition(self) -> Any:  # type: ignore[override]
+        self._hand_pause()  # `wait()` and `as_completed()` take this for each future that they give back
         completions = self.ledger.completions
-        return _PollingLock(completions) if completions.in_background else completions.lock
+        return _PollingLock(completions, self._hand_pause) if completions.in_background else completions.lock
 
     @property
     def _waiters(self) -> "_Waiters":  # type: ignore[override]
@@ -225,7 +237,8 @@ class _PollingLock:
     With outcomes released in the background that is a matter of timing, so it is recorded, as one miss.
     """
 
-    def __init__(self, completions: "Completions") -> None:
+    def __init__(self, completions: "Completions", on_acquired: Callable[[], None]) -> None:
+        self._on_acquired = on_acquired
         self._completions = completions
         self._lock: Any = completions.lock
 
@@ -235,6 +248,7 @@ class _PollingLock:
         if first:
             self._completions.advance(bool)
             self._completions.miss(-1)
+        self._on_acquired()
 
     def __enter__(self) -> None:
         self._lock.acquire()

@@ -15,5 +15,5 @@ describe_call: list[Callable[[], dict[str, Any]]] = []
 explain: list[Callable[[BaseException], BaseException]] = []
 
 
-def call_extra() -> dict[str, Any] | None:
-    return {key: value for describe in describe_call for key, value in describe().items()} or None
+def call_extra() -> dict[str, Any]:
+    return {key: value for describe in describe_call for key, value in describe().items()}

@@ -64,12 +64,11 @@ class Ledger:
             )
         name, spec, _ = self.enter("question", "interrupt", encode(value, f"the question of '{self.scope.name}'"))
         try:
-            answer, payload = self.questions.answer(name, spec.args[0], schema)
+            return self.questions.answer(name, spec.args[0], schema)
         except Paused as pause:
             self.pause(pause)
+            self.completions.hand_pause()
             raise
-        self.path.replay.given.append(payload)
-        return answer
 
     def enter(self, kind: Kind, identity: str, data: bytes) -> tuple[str, Spec, Record | None]:
         """Find or make the record of something that is not queued."""
@@ -182,10 +181,8 @@ class Ledger:
 
     def read_outcome(self, future: SyncAsyncFuture[Any]) -> None:
         """Called as the future is released."""
-        call, replay = future.call, self.path.replay
+        call = future.call
         self.scope.progress()
-        if replay.unmatched and future.payload and call.status != "paused":
-            replay.given.append(future.payload)
         if call.status == "paused":
             future.error = pause = Paused(records.unpack_questions(future.payload))
             self.pause(pause)
@@ -210,6 +207,12 @@ class Ledger:
     def pause(self, pause: Paused) -> None:
         self.questions.pending.update((question.id, question) for question in pause.questions)
         self.completions.begin_unwinding()
+
+    def may_be_due_to_pause(self, error: BaseException) -> bool:
+        """Code that swallowed a pause went on without its answer, so what it then raised proves nothing."""
+        if not self.questions.pending or not self.completions.holds.reached_main():
+            return False
+        return isinstance(error, Exception) and not self.path.notes.came_from_calls(error)
 
     def give_up(self, future: SyncAsyncFuture[Any]) -> None:
         """The caller cancelled the future. If it is only unwinding, like a TaskGroup at a pause, the call goes on."""

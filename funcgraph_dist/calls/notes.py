@@ -4,6 +4,7 @@ kept, dropped  failures, by their order: those that are raised again on replay, 
 barriers       the waits that it gave up
 lifted         the first of the barriers that go, because that timeout brought it down
 stale          records that may lie on a path no longer taken, so that no call is refused for differing from them
+replaced       records of tasks that are gone, which a person chose to have run again under another name
 aliases        digests that a person matched to records
 """
 
@@ -29,6 +30,7 @@ class Notes:
         self.kept: set[int] = set()
         self.barriers: list[Barrier] = []
         self.stale: set[str] = set()
+        self.replaced: set[str] = set()
         self.aliases: list[tuple[str, bytes]] = []
         self.next: dict[str, Any] = defaultdict(list)  # the note to write when the caller goes on
         self._setbacks: dict[int, _Setback] = {}  # by the id of the error
@@ -45,6 +47,7 @@ class Notes:
             lifted, dropped = note.get("lifted", math.inf), set(note.get("dropped", ()))
             self.barriers = [each for each in self.barriers if each.number < lifted and each.cause not in dropped]
         self.stale.update(note.get("stale", ()))
+        self.replaced.update(note.get("replaced", ()))
         self.aliases += note.get("aliases", ())
 
     def add_failure(self, error: BaseException, order: int) -> None:
@@ -65,6 +68,16 @@ class Notes:
         if new := set(names) - self.stale:
             self.stale |= new
             self.next["stale"] += new
+
+    def mark_replaced(self, name: str) -> None:
+        self.replaced.add(name)
+        self.next["replaced"].append(name)
+
+    def came_from_calls(self, error: BaseException) -> bool:
+        """Whether the error is nothing but the failures of calls."""
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(self.came_from_calls, error.exceptions))
+        return id(error) in self._setbacks and self._setbacks[id(error)].order is not None
 
     def rewind(self, error: BaseException) -> None:
         """What brought the caller down gets another chance, so what it did after that may not happen again."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from funcgraph_dist.calls import hooks, pausing
 from funcgraph_dist.calls.barriers import Barriers
-from funcgraph_dist.calls.branches import Branches
+from funcgraph_dist.calls.branches import Branch, Branches, has_racers
 from funcgraph_dist.calls.completions import Completions
 from funcgraph_dist.calls.notes import Notes
 from funcgraph_dist.calls.questions import Questions
@@ -29,8 +29,8 @@ class Path:
         self._journal = scope.journal
         self.length = length
         self.notes = Notes(past)
-        self.replay = Replay(scope, past, self.notes)
         self.questions = Questions(scope.journal, past)
+        self.replay = Replay(scope, past, self.notes, self.questions)
         self._barriers = Barriers(self.notes.barriers)
         self.completions = Completions(ledger, scope.loop, self._barriers)
         self.branches = Branches()
@@ -45,8 +45,11 @@ class Path:
         if (handling := sys.exception()) is not None and (
             pausing.is_pause(handling) or (completions.unwinding and isinstance(handling, asyncio.CancelledError))
         ):
+            if pausing.is_pause(handling):
+                completions.hand_pause()
             raise handling
-        if completions.has_pause():
+        if completions.holds.applies():
+            completions.hand_pause()
             raise pausing.Paused(self.questions.pending.values())
         scope.progress()
         payloads = [payload_of(data) for data in args]
@@ -61,13 +64,16 @@ class Path:
         if handling is not None:
             self._blame_miss(handling)
         self._barriers.missed = None
-        where = branch.number, branch.position, scope.function.code_digest, scope.frame.id
+        where = branch.number, branch.position, b"", scope.frame.id
         spec = Spec(kind, identity, digest, *where, payloads, named, origin=branch.origin, after=completions.latest)
+        if branch.place and not branch.position:
+            spec = spec._replace(extra={"place": branch.place})
         record = None
         if replay.unmatched or replay.lent:
             news = self.questions.has_news and scope.loop is not None
             try:
-                record = replay.match(spec, values, branch, news=news, behind=not completions.is_empty())
+                behind, in_order = not completions.is_empty(), lambda: self._starts_in_order(branch)
+                record = replay.match(spec, values, branch, news=news, behind=behind, in_order=in_order)
             except ReplayError as error:
                 scope.abort(error, withdraw=False, noticed=True)
                 raise
@@ -75,10 +81,18 @@ class Path:
             replay.number(branch)
         if spec.branch < 0:
             spec = spec._replace(branch=branch.number)
-        branch.position += 1
+        self.branches.advance(branch)
         if record:
             self.notes.add_step(record.name)
         return spec, values, record
+
+    def _starts_in_order(self, branch: Branch) -> bool:
+        owner, completions = branch.owner(), self.completions
+        if branch.is_callback or owner is self._scope.main:
+            return True
+        if isinstance(owner, asyncio.Task):
+            return completions.is_releasing() or not has_racers(owner)
+        return completions.on_own_loop()  # a callback there
 
     def extend(self, spec: Spec, values: list[bytes]) -> tuple[str, bytes]:
         """Make room for a new record. Returns its name and its content, for the caller of this to write."""
@@ -87,7 +101,7 @@ class Path:
         for payload, data in zip(payloads, values, strict=True):
             self._journal.store(payload, data)
         if hooks.describe_call:
-            spec = spec._replace(extra=hooks.call_extra())
+            spec = spec._replace(extra={**(spec.extra or {}), **hooks.call_extra()} or None)
         self.notes.add_step(name := self._next_name())
         return name, records.pack(spec)
 

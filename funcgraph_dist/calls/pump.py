@@ -40,6 +40,10 @@ class Pump:
         self._seated: Future[None] | None = None
         self._draining: tuple[Callable[[], bool], asyncio.Future[None]] | None = None
 
+    @property
+    def busy(self) -> bool:
+        return self._busy
+
     def ring(self) -> None:
         if not self._busy:
             self._busy = True

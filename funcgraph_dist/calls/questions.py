@@ -26,8 +26,12 @@ class Questions:
         """Whether a paused call has a reason to run again."""
         return any(question.id in self._answers for question in unpack_questions(outcome))
 
-    def answer(self, name: str, value: bytes, schema: Any) -> tuple[Any, bytes]:
-        """The answer to the question with this record, and its payload. Raises `Paused` if it has none that fits."""
+    def given_to(self, name: str) -> bytes | None:
+        """The encoded answer to the question with this record."""
+        return self._answers.get(question_id(self._journal.run_id, name))
+
+    def answer(self, name: str, value: bytes, schema: Any) -> Any:
+        """The answer to the question with this record. Raises `Paused` if it has none that fits."""
         id, refusal, adapter = question_id(self._journal.run_id, name), b"", None
         if schema is not None and not isinstance(schema, dict):
             from pydantic import TypeAdapter  # optional: only a schema given as a type needs it
@@ -45,7 +49,7 @@ class Questions:
                 if id not in self._used:
                     self._unmarked.append(id)
                     self.has_news = True
-                return answer, payload
+                return answer
         published = encode(adapter.json_schema() if adapter else schema, "the response_schema of an interrupt")
         raise Paused([Question(id, value, published, refusal)])
 

@@ -60,8 +60,9 @@ def current_name(identity: str) -> str:
     return _current.get(identity, identity)
 
 
-def is_declared(identity: str) -> bool:
-    return identity in _current
+def is_missing(identity: str) -> bool:
+    """Whether it names a function that is not declared here. Graphs, streams, sleeps and questions are never that."""
+    return identity not in _current and "." in identity.partition(":")[0] and not identity.endswith(".stream")
 
 
 def register(kind: str, runnable: Runnable, options: Any) -> None:

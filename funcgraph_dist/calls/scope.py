@@ -8,15 +8,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from funcgraph_dist import codec, waiting
-from funcgraph_dist.calls import hooks
+from funcgraph_dist import waiting
+from funcgraph_dist.calls import branches, hooks
 from funcgraph_dist.calls.context import CURRENT, find_scope
 from funcgraph_dist.calls.frame import Frame
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.ids import MessageIds
 from funcgraph_dist.calls.ledger import Ledger
 from funcgraph_dist.calls.pausing import Paused, without_pauses
-from funcgraph_dist.errors import NodeTimeoutError, RunCancelledError, SerializationError
+from funcgraph_dist.errors import NodeTimeoutError, RunCancelledError
 from funcgraph_dist.storage.journal import INLINE_BYTES
 from funcgraph_dist.storage.records import Record
 from funcgraph_dist.storage.value import Value
@@ -39,9 +40,10 @@ class Scope:
     extra: dict[str, Any] | None = None  # see `hooks.describe_call`
     attempt = 1
     first_time: float | None = None
+    main: object = None  # the thread or asyncio task that the function itself runs in
+    main_context: contextvars.Context | None = None  # that asyncio task's
     _ledger: Ledger | None = None
     _past: tuple[list[Record], int] = ([], 0)
-    _main: asyncio.Task[Any] | None = None
     _noticed = False
     _progressed = 0.0
     _written = 0
@@ -53,7 +55,6 @@ class Scope:
         task_id: str,
         function: Function,
         get_frame: Callable[[], Frame],
-        inputs: list[Any],
     ) -> None:
         self.holder = holder
         self.journal = holder.journal
@@ -62,7 +63,6 @@ class Scope:
         self.function = function
         self.name = function.name
         self._get_frame = get_frame
-        self._inputs = inputs  # payloads, or `Value`s
 
     @property
     def frame(self) -> Frame:
@@ -81,6 +81,10 @@ class Scope:
             self._ledger.register()
             self._past = ([], 0)
         return self._ledger
+
+    @functools.cached_property
+    def message_ids(self) -> MessageIds:
+        return MessageIds()
 
     @functools.cached_property
     def runtime(self) -> Runtime[Any]:
@@ -127,15 +131,6 @@ class Scope:
             args, kwargs = task.function.without_injected(args, kwargs, own)
         return self.ledger.call(task, args, kwargs)
 
-    def given(self) -> list[bytes]:
-        """The payloads of all that the function was handed from outside."""
-        frame = self.frame
-        payloads = [*frame.encoded_secrets()]
-        for item in [*self._inputs, frame.previous]:
-            with contextlib.suppress(SerializationError):
-                payloads.append(item if isinstance(item, bytes) else codec.dumps(item and item.copy()))
-        return payloads
-
     def write(self, chunk: Any, mode: str = "custom") -> None:
         self.progress()
         frame = self.frame
@@ -178,7 +173,7 @@ class Scope:
             waiting.call_on(self.loop, self._cancel_main)
 
     def _cancel_main(self) -> None:
-        if self._main and self._main.cancel():
+        if isinstance(self.main, asyncio.Task) and self.main.cancel():
             self._noticed = True
 
     def give_up_queued(self) -> None:
@@ -241,9 +236,11 @@ class Scope:
         context.run(CURRENT.set, self)
         try:
             if self.loop is None:
+                self.main = branches.owner()
                 return context.run(self._call_function, args, kwargs), None
-            self._main = self.loop.create_task(self._await_function(args, kwargs), context=context)
-            outcome: tuple[Any, BaseException | None] = waiting.await_(self._main)
+            self.main_context = context
+            self.main = main = self.loop.create_task(self._await_function(args, kwargs), context=context)
+            outcome: tuple[Any, BaseException | None] = waiting.await_(main)
             return outcome
         except BaseException as error:
             return None, error
@@ -289,6 +286,8 @@ class Scope:
         if isinstance(raised, Paused) and raised.questions:
             (ledger := self.ledger).pause(raised)
         error = without_pauses(self.error if self._noticed else raised)
+        if error is not None and ledger and self.error is None and ledger.may_be_due_to_pause(error):
+            error = None
         if error is None and ledger:
             try:
                 ledger.finish()

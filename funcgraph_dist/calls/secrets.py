@@ -100,12 +100,6 @@ def _rebuild(flat: list[Any]) -> Any:
     return _Guarded(fields) if any(isinstance(each, Unavailable) for each in fields.values()) else fields
 
 
-def _payloads(flat: list[Any]) -> list[bytes]:
-    if flat[0] == "parts":
-        return [payload for _, part in flat[2] for payload in _payloads(part)]
-    return [] if flat[0] == "missing" else [flat[1]]
-
-
 def seal(config: Config, context: Any) -> bytes:
     # Callbacks belong to the process that made them, and the engine's own entries are made anew for each task.
     public = {key: value for key, value in config.items() if key != "callbacks"}
@@ -116,7 +110,3 @@ def seal(config: Config, context: Any) -> bytes:
 def unseal(data: bytes) -> tuple[Config, Any]:
     config, context = unpack(data)
     return _rebuild(config), _rebuild(context)
-
-
-def payloads(data: bytes) -> list[bytes]:
-    return [payload for flat in unpack(data) for payload in _payloads(flat)]

@@ -132,8 +132,7 @@ class Task(Generic[P, T]):
 
     def attempt(self, job: Job) -> Any:
         spec, journal = job.spec, job.journal
-        inputs = [*spec.args, *spec.kwargs.values()]
-        scope = Scope(job, records.scope_of(job.name), job.call_id, self.function, job.frame, inputs)
+        scope = Scope(job, records.scope_of(job.name), job.call_id, self.function, job.frame)
         scope.is_task, scope.retrying, scope.extra = True, job.retrying, spec.extra
         scope.attempt, scope.first_time = job.failures + 1, job.first_time
         may_retry = False  # another attempt would not mend a value that cannot be decoded or encoded

@@ -46,7 +46,6 @@ def _binary(name: str, data: bytes) -> dict[str, Any]:
 
     if len(expect(data, bytes)) <= _SHORT_BYTES:
         return {"__class__": name, "value": repr(data)}
-    # Not in hex: replay takes a long hex string for a made-up id, and would overlook a difference.
     digest = binascii.b2a_base64(hashlib.sha256(data).digest(), newline=False).decode()
     return {"__class__": name, "size": len(data), "sha256_base64": digest}
 

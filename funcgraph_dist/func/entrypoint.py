@@ -14,6 +14,7 @@ from funcgraph_dist.pregel.channels import EphemeralValue, LastValue
 from funcgraph_dist.pregel.graph import Pregel
 from funcgraph_dist.pregel.nodes import ChannelWrite, ChannelWriteEntry, PregelNode
 from funcgraph_dist.storage.cache import RedisCache
+from funcgraph_dist.storage.records import short_name
 from funcgraph_dist.storage.saver import RedisSaver
 from funcgraph_dist.storage.store import BaseStore
 from funcgraph_dist.types import END, PREVIOUS, START, CachePolicy, RetryPolicy, Seconds, TimeoutPolicy
@@ -85,6 +86,9 @@ class entrypoint:
         )
         graph.function, graph.identity = node.function, node.function.identity
         registry.declare(graph.identity, self.aliases)
+        if self.aliases:  # a caller that streams it has a record of that too
+            streams = [f"{each}:{short_name(each)}.stream" for each in (graph.identity, *self.aliases)]
+            registry.declare(streams[0], streams[1:])
         if isinstance(self.checkpointer, RedisSaver) and not self.checkpointer.leased:  # no other can be started
             registry.register("run", graph, self)
         return graph

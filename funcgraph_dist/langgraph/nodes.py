@@ -4,10 +4,8 @@ A callback handler sees both. It is called inline, so what it sets as a node sta
 """
 
 import asyncio
-import sys
 import threading
 from contextvars import ContextVar, copy_context
-from types import CodeType
 from typing import Any
 from uuid import UUID
 
@@ -16,7 +14,9 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.config import get_config
 
 from funcgraph_dist import waiting
+from funcgraph_dist.calls import branches
 from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist.calls.ids import MessageIds
 from funcgraph_dist.langgraph import private, refusals
 from funcgraph_dist.langgraph.scopes import InnerNodeScope, NodeScope, RootNodeScope
 
@@ -24,10 +24,11 @@ from funcgraph_dist.langgraph.scopes import InnerNodeScope, NodeScope, RootNodeS
 class Node:
     """One execution of a node, or of a task of LangGraph's."""
 
-    def __init__(self, run_id: UUID, place: str, state: Any, outer: "Node | None") -> None:
+    def __init__(self, run_id: UUID, place: str, outer: "Node | None") -> None:
         self.run_id = run_id
         self.place = place
-        self.state = state
+        self.message_ids = MessageIds()
+        self.owner = branches.owner()
         self.outer = outer
         self.inside = CURRENT.get()
         self.scope: NodeScope | None = None
@@ -65,16 +66,11 @@ def node_scope() -> NodeScope | None:
         opener.gr_context = copy_context()
         with node.lock:
             if node.scope is None and not node.ended:
-                node.scope = opener.switch(config, node.state, _calling_code())
+                scope = opener.switch(config)
+                # An async node's function runs in an asyncio task that LangGraph starts later, out of our sight.
+                scope.main, scope.message_ids = None if scope.loop else node.owner, node.message_ids
+                node.scope = scope
     return node.scope
-
-
-def _calling_code() -> CodeType:
-    """Replay forgives a made-up id only while the caller's code is unchanged, and only the stack knows that code."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("funcgraph_dist."):
-        frame = frame.f_back
-    return frame.f_code
 
 
 class Watcher(BaseCallbackHandler):
@@ -86,7 +82,7 @@ class Watcher(BaseCallbackHandler):
     ) -> None:
         place, outer = (metadata or {}).get("langgraph_checkpoint_ns"), _live_node()
         if place and not (outer and outer.place == place):  # whatever a node runs inherits its metadata
-            _NODE.set(Node(run_id, place, inputs, outer))
+            _NODE.set(Node(run_id, place, outer))
 
     # LangChain awaits a callback only if it is a coroutine function, and makes a new loop for one that sync code
     # meets. So which form it is given depends on whether there is anything to wait for.
@@ -111,7 +107,7 @@ def _ending(run_id: UUID, returned: Any) -> NodeScope | None:
         return None
     with node.lock:  # a cancelled node's thread may be opening its scope just now
         scope = node.scope
-        node.ended, node.state, node.scope = True, None, None
+        node.ended, node.scope, node.message_ids = True, None, MessageIds()
     if scope is None:  # a scope checks this itself, since it has to be ended either way
         refusals.check(returned)
     return scope

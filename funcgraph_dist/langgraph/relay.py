@@ -15,6 +15,7 @@ from langchain_core.runnables import RunnableConfig
 
 from funcgraph_dist.calls.holder import Holder
 from funcgraph_dist.calls.log import Log
+from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import FuncgraphError
 from funcgraph_dist.pregel.streams import Chunks
 from funcgraph_dist.storage.events import Event
@@ -34,12 +35,20 @@ class Relay:
         self._handlers = [handler for handler in handlers if hasattr(handler, "tap_output_iter")]
         self._parent_run_id = getattr(config.get("callbacks"), "parent_run_id", None)
         self._replies: dict[Any, tuple[CallbackManagerForLLMRun, list[Any]]] = {}
+        self._local: set[str] = set()  # the task ids of bodies whose models the graph hears directly
         self._relays = holder.journal.link.part(_Relays).by_run
         self._relays[holder.journal.run_id] = self
 
     @property
     def wants_tokens(self) -> bool:
         return bool(self._handlers)
+
+    def has_other_reader(self, body: Scope) -> bool:
+        """A body in the node's process has the graph's own handlers. It logs tokens only for a stream of itself."""
+        if body.frame.log is self.log:
+            return False
+        self._local.add(body.task_id)
+        return True
 
     def close(self) -> None:
         if self._relays.get(self._holder.journal.run_id) is self:
@@ -55,6 +64,8 @@ class Relay:
     def _token(self, pair: tuple[BaseMessage, dict[str, Any]]) -> None:
         """Act out the worker's reply as a chat model's run in this node, which is what LangGraph's streams watch."""
         message, metadata = pair
+        if metadata["task_id"] in self._local:
+            return
         key = metadata["task_id"], metadata["attempt"], message.id
         if key not in self._replies:
             manager = CallbackManager(

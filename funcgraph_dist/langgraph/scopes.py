@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManager
@@ -15,7 +14,6 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt
 
-from funcgraph_dist.calls import secrets
 from funcgraph_dist.calls.frame import Frame
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.futures import SyncAsyncFuture
@@ -69,15 +67,10 @@ class _Ledger(Ledger):
 class NodeScope(Scope):
     """LangGraph calls the node, so this is opened at the node's first use of us, and `end` stands in for `run`."""
 
-    def __init__(
-        self, holder: Holder, id: str, frame: Frame, config: RunnableConfig, state: Any, code: CodeType, replay: bool
-    ) -> None:
+    def __init__(self, holder: Holder, id: str, frame: Frame, config: RunnableConfig, replay: bool) -> None:
         info = get_runtime().execution_info
         assert info
-        function = Function(lambda: None)
-        function._code = code
-        super().__init__(holder, id, info.task_id, function, lambda: frame, [])
-        self._state = state
+        super().__init__(holder, id, info.task_id, Function(lambda: None), lambda: frame)
         self._writes = config["configurable"][private.SEND].__self__
         self._called: set[str] = set()
         self.name, self.replays = config["metadata"]["langgraph_node"], replay
@@ -93,9 +86,6 @@ class NodeScope(Scope):
     def call(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._called.add(task.function.name)
         return super().call(task, args, kwargs)
-
-    def given(self) -> list[bytes]:
-        return [*super().given(), *secrets.payloads(secrets.seal({CONF: {}}, self._state))]
 
     def end(self, raised: BaseException | None, returned: Any) -> None:
         """Wait for the calls that the node left running. Raises if it must not end as it did."""
@@ -166,7 +156,7 @@ def _shared(config: RunnableConfig) -> Config:
 class InnerNodeScope(NodeScope):
     """A node of a graph that a task or a body invoked. It is part of that function's run."""
 
-    def __init__(self, config: RunnableConfig, state: Any, code: CodeType) -> None:
+    def __init__(self, config: RunnableConfig) -> None:
         self._graph = graph = config["configurable"][private.INNER]
         caller, id = graph.caller, scope_of(f"{graph.name}/{config['configurable'][private.TASK_ID]}")
         runtime, outer, shared = get_runtime(), caller.frame, _shared(config)
@@ -185,7 +175,7 @@ class InnerNodeScope(NodeScope):
             cache_policy=None,
             published=False,
         )
-        super().__init__(caller.holder, id, frame, config, state, code, replay)
+        super().__init__(caller.holder, id, frame, config, replay)
         self.retrying |= caller.retrying
 
     def _record(self, status: str, questions: list[Question]) -> None:
@@ -193,13 +183,13 @@ class InnerNodeScope(NodeScope):
 
 
 class _NodeLeg(Leg):
-    is_node = True
+    relay: Relay
 
 
 class RootNodeScope(NodeScope):
     """Any other node. It coordinates a run of its own, of which each execution of the node is a leg."""
 
-    def __init__(self, config: RunnableConfig, state: Any, code: CodeType) -> None:
+    def __init__(self, config: RunnableConfig) -> None:
         conf, runtime, name = config["configurable"], get_runtime(), config["metadata"]["langgraph_node"]
         ttl = conf.get("journal_ttl", journals.DEFAULT_TTL)
         thread = (
@@ -214,7 +204,7 @@ class RootNodeScope(NodeScope):
         self._answered = plan.answers
         self._writer: Callable[[Any], None] = runtime.stream_writer
         leg = _NodeLeg(thread.link if thread else links.current(), thread, plan)
-        self._relay = relay = Relay(leg, config, self._writer)
+        self._relay = leg.relay = relay = Relay(leg, config, self._writer)
         try:
             frame = Frame(
                 id=scope_of("node"),
@@ -235,7 +225,7 @@ class RootNodeScope(NodeScope):
                 cache_policy=None,
             )
             leg.open({"flow": f"langgraph:{name}", "kind": "sync", "relay": True})
-            super().__init__(leg, frame.id, frame, config, state, code, run is not None)
+            super().__init__(leg, frame.id, frame, config, run is not None)
         except BaseException:
             relay.close()
             leg.close()

@@ -85,11 +85,12 @@ class _Lookup:
 
     def get(self) -> _Tokens | None:
         scope = CURRENT.get()
-        # An entrypoint that is a node of a graph has that graph's own handlers.
-        if scope is None or getattr(scope.holder, "is_node", False):
+        if scope is None:
             return None
         frame = scope.frame
         if not frame.log or not frame.config[CONF].get("stream_tokens", frame.tokens):
+            return None
+        if (relay := getattr(scope.holder, "relay", None)) and not relay.has_other_reader(scope):
             return None
         return cast(_Tokens, vars(scope).get("tokens") or vars(scope).setdefault("tokens", _Tokens(scope)))
 

@@ -44,12 +44,17 @@ class Batches:
         self, inputs: Sequence[Any], config: Configs = None, *, return_exceptions: bool = False, **options: Any
     ) -> Iterator[tuple[int, Any]]:
         """Each input's index and output, as its run ends."""
-        nesting.refuse_to_block(find_scope())
+        nesting.refuse_to_block(caller := find_scope())
         configs, width = self._spread(inputs, config)
         indexes: dict[Future[Any], int] = {Future(): index for index in range(len(inputs))}
         due = deque(indexes.items())
 
+        if caller:  # threads start in no repeatable order, so replay tells the items apart by their index
+            caller.ledger.path.branches.begin_batch()
+
         def one(index: int) -> Any:
+            if caller:
+                caller.ledger.path.branches.begin_item(index)
             return self.invoke(inputs[index], configs[index], **options)
 
         def serve() -> None:
@@ -64,8 +69,10 @@ class Batches:
                 waiting.in_thread(serve, "funcgraph-batch")
             for future in as_completed(indexes):
                 yield indexes[future], _output(future, return_exceptions)
-        except (Exception, Paused):
+        except (Exception, Paused) as error:
             wait(indexes)
+            if isinstance(error, Paused) and caller:
+                caller.ledger.completions.hand_pause()
             raise
         finally:
             due.clear()

@@ -125,9 +125,8 @@ class NodeRun:
 
     def _attempts(self) -> Any:
         steps, frame, began = self._steps, self._frame, time.time()
-        inputs = list(self._input.values()) if isinstance(self._input, dict) else [self._input]
         for attempt in itertools.count(1):
-            self._scope = scope = Scope(steps.holder, frame.id, self._id, self._node.function, lambda: frame, inputs)
+            self._scope = scope = Scope(steps.holder, frame.id, self._id, self._node.function, lambda: frame)
             scope.name, scope.attempt, scope.first_time = self.name, attempt, began
             scope.retrying = steps.retrying or attempt > 1
             if steps.holder.may_sleep:

@@ -61,6 +61,13 @@ def test_a_body_streams_its_own_model_once(worker):
         ]
 
 
+def test_a_node_that_streams_a_body_gets_its_tokens_and_so_does_the_graph_once(worker):
+    flow = entrypoint()(lambda text: flows.Echo().invoke(text))
+    graph = flows.chain(lambda _: {"out": [chunk.text for chunk, _ in flow.stream("one two", stream_mode="messages")]})
+    assert graph.invoke({"given": 0})["out"] == ["one", "two", ""]
+    assert [chunk.text for chunk, _ in graph.stream({"given": 0}, stream_mode="messages")] == ["one", "two", ""]
+
+
 def test_a_model_that_cannot_stream_gives_one_whole_message(worker):
     def body(state):
         return {"out": flows.say_whole("one two").result()}

@@ -223,18 +223,15 @@ def test_changed_arguments_stop_the_resume_and_lose_nothing(worker, log, thread)
     assert log.lines() == ["ann"]
 
 
-def test_a_made_up_id_is_forgiven_but_one_from_the_state_is_not(worker, log):
+def test_a_made_up_id_is_refused(worker, log, thread):
     def node(state):
-        flows.noted(log, state["given"] or str(uuid.uuid4())).result()
+        flows.noted(log, str(uuid.uuid4())).result()
         return {"out": flows.ask("ok?").result()}
 
-    graph, made_up, from_state = chain(node, checkpointer=InMemorySaver()), new_thread(), new_thread()
-    graph.invoke({"given": ""}, made_up)
-    assert graph.invoke(lg.Command(resume="yes"), made_up)["out"] == ["yes"]
-    assert len(log.lines()) == 1
-    graph.invoke({"given": str(uuid.uuid4())}, from_state)
+    graph = chain(node, checkpointer=InMemorySaver())
+    graph.invoke({"given": ""}, thread)
     with pytest.raises(ReplayError):
-        graph.invoke(lg.Command(resume="yes", update={"given": str(uuid.uuid4())}), from_state)
+        graph.invoke(lg.Command(resume="yes"), thread)
 
 
 @pytest.mark.parametrize("killed", [True, False], ids=["killed", "still alive"])

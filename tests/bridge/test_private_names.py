@@ -10,6 +10,7 @@ from langgraph import types as lg
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_config, get_stream_writer
 from langgraph.errors import GraphInterrupt
+from langgraph.graph import add_messages
 from langgraph.pregel.protocol import StreamProtocol
 from langgraph.runtime import Runtime, get_runtime
 
@@ -100,6 +101,11 @@ def test_a_configure_hook_needs_only_get(monkeypatch):
     monkeypatch.setattr(context, "_configure_hooks", [])
     context.register_configure_hook(type("Lookup", (), {"get": lambda self: handler})(), inheritable=True)
     assert CallbackManager.configure().handlers == [handler]
+
+
+def test_add_messages_closes_over_the_function_that_merges():
+    cell = add_messages.__closure__[add_messages.__code__.co_freevars.index("func")]
+    assert cell.cell_contents.__wrapped__([], "one")[0].id
 
 
 def test_the_class_of_their_tasks():

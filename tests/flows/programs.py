@@ -7,11 +7,10 @@ node logs the value that it saw. So a path taken twice shows as one value per la
 import asyncio
 import concurrent.futures
 import random
-import uuid
 
 from funcgraph_dist import CachePolicy, RetryPolicy, entrypoint, get_stream_writer, interrupt, sleep, task
 
-LEAVES = ["work", "work", "twin", "fresh", "caught", "ask", "ask", "crash", "race", "timeout", "sleep"]
+LEAVES = ["work", "work", "twin", "caught", "ask", "ask", "crash", "race", "timeout", "sleep"]
 FORKS = ["sequence", "sequence", "parallel", "parallel", "group", "task", "async task", "nested"]
 FORKS += ["retried", "cached", "streamed", "batch", "watched"]
 
@@ -153,8 +152,6 @@ def _call(log, kind, label, children):
     match kind:
         case "work":
             return work(log, label)
-        case "fresh":
-            return work(log, label, uuid.uuid4())
         case "twin":
             return twin()
         case "crash":

@@ -18,6 +18,11 @@ async def aecho(value):
     return value
 
 
+@task(queue="unserved")
+def unserved(value):
+    return value
+
+
 @task
 def stamp(log, label, *_):
     """Says how often it has run with this label, so that a second run or a swapped result shows."""
@@ -115,3 +120,11 @@ async def middle(log):
 @task(cache_policy=CachePolicy())
 def cached_top(log):
     return middle(log).result()
+
+
+@task
+def swallows(log):
+    try:
+        return interrupt("go?")
+    except BaseException:
+        raise ValueError("no answer") from None
