@@ -5,6 +5,7 @@ the caller's event loop. There the functions below suspend the greenlet, so that
 blocks the loop; anywhere else they block the thread.
 """
 
+import _thread
 import asyncio
 import atexit
 import contextlib
@@ -22,6 +23,45 @@ from greenlet import getcurrent, greenlet
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def after_fork(callback: Callable[[], object]) -> None:
+    """Call this in each forked child, on a platform that can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
+
+
+class _Guard(_thread.RLock):  # type: ignore[misc]
+    """Stands in for a future's condition. It is entered and left in C, where no signal handler runs."""
+
+    def notify_all(self) -> None:
+        pass
+
+
+class Promise(Future[T]):
+    """A future that is safe from Ctrl-C. That can leave a stock one locked, and whoever fills it then hangs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = cast(threading.Condition, _Guard())
+
+    def result(self, timeout: float | None = None) -> T:
+        self._wait(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception()
+
+    def _wait(self, timeout: float | None) -> None:
+        if self.done():
+            return
+        bell: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.add_done_callback(bell.put)
+        with contextlib.suppress(queue.Empty):
+            bell.get(timeout=None if timeout is None else max(0, timeout))
+        if not self.done():
+            raise TimeoutError
 
 
 class _Bridge(greenlet):
@@ -71,7 +111,7 @@ def _leave_bridges() -> None:
         time.sleep(0.001)
 
 
-os.register_at_fork(after_in_child=_entered.clear)
+after_fork(_entered.clear)
 
 
 def async_form(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -161,21 +201,21 @@ def _borrowed_threads() -> queue.SimpleQueue[Callable[[], None]]:
     return work
 
 
-os.register_at_fork(after_in_child=_borrowed_threads.cache_clear)
+after_fork(_borrowed_threads.cache_clear)
 
 
 def off_loop(function: Callable[[], T]) -> T:
     """Make a short blocking call, on a borrowed thread if it would block an event loop."""
     if not on_loop():
         return function()
-    future: Future[T] = Future()
+    future: Future[T] = Promise()
     _borrowed_threads().put(functools.partial(fill, future, function))
     return result(future)
 
 
 def in_thread(function: Callable[[], T], name: str) -> Future[T]:
     """Run a function on a daemon thread of its own, so that it never delays the exit of the process."""
-    future: Future[T] = Future()
+    future: Future[T] = Promise()
     threading.Thread(
         target=contextvars.copy_context().run, args=(fill, future, function), name=name, daemon=True
     ).start()
@@ -192,7 +232,7 @@ def spawn(function: Callable[[], T], name: str) -> Future[T]:
 
 def spawn_on(loop: asyncio.AbstractEventLoop, function: Callable[[], T]) -> Future[T]:
     """Run engine code as a task of the loop. Call it on that loop's thread."""
-    future: Future[T] = Future()
+    future: Future[T] = Promise()
     task = loop.create_task(bridged(fill, future, function))
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)

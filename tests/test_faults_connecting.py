@@ -1,6 +1,7 @@
 """Servers that are refused, and the ways to reach one that is not: TLS, an ACL user, Sentinel."""
 
 import subprocess
+import tempfile
 
 import pytest
 import redis
@@ -50,6 +51,8 @@ def test_an_unfit_redis_is_refused_naming_the_setting(fleet):
         "redis+sentinel://:hunter2@127.0.0.1:{closed}/main?sentinel_password=hunter2",
         "redis+sentinel://:hunter2@127.0.0.1:{closed}/main?unheard_of=1",
         "redis+sentinel://:hunter2@127.0.0.1:{closed}",
+        "sentinel://:hunter2@127.0.0.1:{closed};sentinel://:hunter2@127.0.0.1:{closed}",
+        "sentinel://:hunter2@127.0.0.1:{closed}?master_name=main;sentinel://:hunter2@127.0.0.1:{closed}",
         "amqp://guest:hunter2@127.0.0.1:{closed}",
     ],
 )
@@ -57,6 +60,45 @@ def test_a_url_that_does_not_work_is_explained_without_its_password(fleet, url, 
     message = refusal(url.format(port=fleet.redis.port, closed=free_port()))
     assert "FUNCGRAPH_REDIS_URL" in message
     assert "hunter2" not in message + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("query", "named"),
+    [
+        ("unheard_of=hunter2", "'unheard_of'"),
+        ("socket_timeout=hunter2", "'socket_timeout'"),
+        ("ssl_cert_reqs=CERT_NONE", "'ssl_cert_reqs'"),
+        ("ssl=true&ssl_cert_reqs=hunter2", "'ssl_cert_reqs'"),
+        ("virtual_host=hunter2", "'virtual_host'"),
+        ("password=half&hunter2=x", "follows the password"),
+    ],
+)
+def test_a_bad_option_is_named_without_its_value(fleet, query, named):
+    message = refusal(f"{fleet.redis.url}?{query}")
+    assert named in message
+    assert "hunter2" not in message
+
+
+def test_urls_work_as_the_users_of_celery_and_redis_py_write_them(fleet):
+    with tempfile.TemporaryDirectory() as folder, RedisServer("--unixsocket", f"{folder}/r") as server:
+        urls = [
+            f"redis://127.0.0.1:{server.port}/1?decode_responses=True&encoding=utf-16&max_connections=1",
+            f"redis://127.0.0.1:{server.port}/2?protocol=3&retry_on_timeout=true&health_check_interval=1",
+            f"valkey://127.0.0.1:{server.port}/3",
+            f"redis://:{server.port}/4",
+            f"redis+socket://{folder}/r?virtual_host=5",
+            f"unix://{folder}/r?db=6",
+        ]
+        for db, url in enumerate(urls, 1):
+            configure(redis_url=url)
+            RedisStore().put(("é",), "key", {"db": db})
+            assert RedisStore().get(("é",), "key").value == {"db": db}
+            assert f"db{db}" in server.client.info("keyspace")
+        configure(redis_url=urls[0])
+        worker = faults.start_worker(fleet, wait=False, env={"FUNCGRAPH_REDIS_URL": urls[0]})
+        assert outcomes.invoke(ECHO) == [1]
+        worker.kill()
+        configure(**fleet.settings)
 
 
 def configured_echo(url, options):
@@ -77,6 +119,9 @@ def test_tls_with_an_acl_user_who_may_not_use_config(fleet, tmp_path, thread, lo
 
     url = f"rediss://app:p%40ss%2Fword@127.0.0.1:{port}/0"
     assert "certificate" in refusal(url)
+    assert "certificate" in refusal(f"{url}?ssl_cert_reqs=CERT_REQUIRED")
+    configure(redis_url=f"valkeys{url.removeprefix('rediss')}?ssl_cert_reqs=CERT_NONE")
+    assert RedisStore().get(("a",), "key") is None
     url += f"?ssl_ca_certs={certificate}"
     configure(redis_url=url)
     worker = faults.start_worker(fleet, "-E", "-l", "debug", env={"FUNCGRAPH_REDIS_URL": url})
@@ -113,6 +158,9 @@ def test_writes_follow_a_planned_failover_before_the_old_primary_is_told(fleet):
     replica, port, _ = add_sentinel(fleet)
     store = RedisStore()
     store.put(("a",), "key", {})
+    as_in_celery = f"sentinel://127.0.0.1:{free_port()}/0;sentinel://127.0.0.1:{port}/0"
+    configure(redis_url=f"{as_in_celery}?master_name=main&sentinel_password=watch")
+    assert store.get(("a",), "key").value == {}
     with redis.Redis(port=port, host="127.0.0.1", password="watch") as sentinel:
         wait_for(lambda: sentinel.sentinel_slaves("main")[0]["master-link-status"] == "ok")
         sentinel.execute_command("SENTINEL FAILOVER", "main")

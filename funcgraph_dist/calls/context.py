@@ -1,11 +1,11 @@
 """The functions that user code calls to reach the run that it is part of."""
 
-import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from funcgraph_dist import waiting
 from funcgraph_dist.types import Config, ContextT, Runtime, Seconds, StreamWriter, to_seconds
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from funcgraph_dist.calls.scope import Scope
 
 CURRENT: ContextVar["Scope | None"] = ContextVar("funcgraph_scope", default=None)
-os.register_at_fork(after_in_child=lambda: CURRENT.set(None))  # a forked child is no part of its parent's run
+waiting.after_fork(lambda: CURRENT.set(None))  # a forked child is no part of its parent's run
 
 # Set once LangGraph is loaded. It gives the scope of the graph's node that is running here, if no function of ours
 # has been entered since.

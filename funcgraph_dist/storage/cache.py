@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
 
 from funcgraph_dist import waiting
+from funcgraph_dist.storage.link import Link
 from funcgraph_dist.storage.spaces import InSpace
 
 
@@ -29,16 +29,19 @@ class RedisCache(InSpace):
             return
         link.request()
         for owner in owners:
-            pattern = _prefix(owner) + "?" * 32
-            entries = link.read(lambda client: _scan(client, link.keys("cache", space), pattern))  # noqa: B023
+            entries = iter(list(_scan(link, link.keys("cache", space), _prefix(owner) + "?" * 32)))
             while page := list(islice(entries, 250)):
                 link.request(*(("cache_drop", space, entry) for entry in page))
 
     aclear = waiting.async_form(clear)
 
 
-def _scan(client: Any, key: str, pattern: str) -> Iterator[bytes]:
-    return iter([entry for entry, _ in client.hscan_iter(key, pattern, 1000)])
+def _scan(link: Link, key: str, pattern: str) -> Iterator[bytes]:
+    cursor = None
+    while cursor != 0:
+        ((position, pairs),) = link.read(("HSCAN", key, cursor or 0, "MATCH", pattern, "COUNT", 1000))
+        cursor = int(position)
+        yield from pairs[::2]
 
 
 class InMemoryCache(RedisCache):

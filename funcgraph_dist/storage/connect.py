@@ -4,27 +4,26 @@ import contextlib
 import functools
 import logging
 import math
-import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
-from urllib.parse import urlsplit, urlunsplit
 
 import redis
 from redis.backoff import NoBackoff
-from redis.connection import parse_url
 from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError, SentinelManagedConnection
 
 from funcgraph_dist import waiting
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.settings import Settings
+from funcgraph_dist.storage import urls
 from funcgraph_dist.storage.keys import FORMAT, Keys
+from funcgraph_dist.storage.urls import address as address
 
 T = TypeVar("T")
 logger = logging.getLogger("funcgraph_dist")
 
-_SENTINEL_SCHEMES = {"redis+sentinel": "redis", "rediss+sentinel": "rediss"}
 _SENTINEL_SECONDS = 0.25
 _DEFAULTS = {"protocol": 2, "socket_connect_timeout": 2, "socket_timeout": 15, "socket_keepalive": True}
 
@@ -36,7 +35,7 @@ def _embedded_server() -> Any:
     return fakeredis.FakeServer()
 
 
-os.register_at_fork(after_in_child=_embedded_server.cache_clear)  # another thread may have held its lock
+waiting.after_fork(_embedded_server.cache_clear)  # another thread may have held its lock
 
 
 def new_pool(settings: Settings, **overrides: Any) -> redis.ConnectionPool:
@@ -45,49 +44,16 @@ def new_pool(settings: Settings, **overrides: Any) -> redis.ConnectionPool:
         import fakeredis
 
         return fakeredis.FakeRedis(server=_embedded_server(), protocol=2).connection_pool
-    try:
-        parts = urlsplit(settings.redis_url or "")
-        if parts.scheme in _SENTINEL_SCHEMES:
-            pool = _sentinel_pool(settings, overrides)
-        else:
-            pool = redis.ConnectionPool(**_options(settings.redis_url or "", settings, overrides))
-        pool.connection_class(**pool.connection_kwargs)  # finds unknown options now
-    except (ValueError, TypeError, redis.RedisError):
-        # The parser's own message may quote part of the password.
-        raise StorageError(
-            "The Redis URL is malformed, or has an option that redis-py does not know. Set FUNCGRAPH_REDIS_URL to "
-            "redis://[user:password@]host:port/db, with special characters in the password percent-encoded. "
-            "The other schemes are rediss://, unix://, redis+sentinel:// and memory://."
-        ) from None
-    return pool
-
-
-def _options(url: str, settings: Settings, overrides: dict[str, Any]) -> dict[str, Any]:
-    parts = urlsplit(url)
-    # redis-py would fall back on localhost and database 0, and an unescaped password could end up as the host.
-    if parts.scheme != "unix" and not (parts.hostname and (parts.path.strip("/") or "0").isdigit()):
-        raise ValueError
-    if "@" in parts.query + parts.fragment and "@" not in parts.netloc:
-        raise ValueError
-    options = {**_DEFAULTS, **parse_url(url), **settings.redis_options, **overrides}
-    if parts.scheme == "unix":
+    given, sentinels = urls.read(settings)
+    options = {**_DEFAULTS, **given, **overrides, "retry": Retry(NoBackoff(), 0)}
+    if "path" in options:
         del options["socket_keepalive"]
-    return options | {"retry": Retry(NoBackoff(), 0)}
+    return _sentinel_pool(sentinels, options) if sentinels else redis.ConnectionPool(**options)
 
 
-def _sentinel_pool(settings: Settings, overrides: dict[str, Any]) -> redis.ConnectionPool:
-    parts = urlsplit(settings.redis_url or "")
-    login, at, hosts = parts.netloc.rpartition("@")
-    service, _, db = parts.path.strip("/").partition("/")
-    if not service:
-        raise ValueError
-    scheme = _SENTINEL_SCHEMES[parts.scheme]
-    options = _options(urlunsplit((scheme, f"{login}{at}primary", db, parts.query, "")), settings, overrides)
-    del options["host"]
+def _sentinel_pool(sentinels: list[tuple[str, int]], options: dict[str, Any]) -> redis.ConnectionPool:
+    service = options.pop("master_name")
     options["ssl"] = options.pop("connection_class", None) is not None
-    sentinels = [
-        (each.hostname or "", each.port or 26379) for each in (urlsplit(f"//{host}") for host in hosts.split(","))
-    ]
     # The sentinels share the primary's TLS options, but have a login of their own.
     theirs = {name: value for name, value in options.items() if name.startswith("ssl") or name in ("retry", "protocol")}
     theirs |= {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
@@ -135,12 +101,6 @@ def exchange(connection: Any, action: Callable[[], T]) -> T:
         raise
 
 
-def address(settings: Settings) -> str:
-    """The URL without its login or options."""
-    parts = urlsplit(settings.redis_url or "memory://")
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
 def unfitness(info: dict[str, Any]) -> list[str]:
     """Why the server that gave this INFO cannot be used. Hosts that forbid CONFIG still answer INFO."""
     reasons = []
@@ -177,12 +137,22 @@ def unusable(settings: Settings, error: Exception) -> StorageError:
     advice = "Check that it is running, and the address and login in FUNCGRAPH_REDIS_URL."
     if isinstance(error, redis.OutOfMemoryError):
         advice = "It is out of memory: raise its maxmemory."
+    elif is_too_large(error):
+        advice = "Raise that limit of its host, or keep large values elsewhere and pass their names."
     return StorageError(f"Cannot use Redis at {address(settings)}: {cause}. {advice}")
+
+
+def is_too_large(error: Exception) -> bool:
+    """Whether the server refused something for its size. Each host has its own words for that."""
+    words = r"(?i)size (limit )?exceeded|exceeds? .*size|too (large|big)|invalid (multi)?bulk length"
+    return isinstance(error, redis.ResponseError) and bool(re.search(words, str(error)))
 
 
 def _is_lasting(error: redis.RedisError) -> bool:
     """Whether waiting cannot help. A script that broke off has also made some writes, so it must not be sent again."""
-    return isinstance(error, redis.DataError) or str(error).startswith("WRONGTYPE") or "user_function:" in str(error)
+    if isinstance(error, redis.DataError) or is_too_large(error):
+        return True
+    return str(error).startswith("WRONGTYPE") or "user_function:" in str(error)
 
 
 class Patience:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from typing import NamedTuple
 
+from funcgraph_dist import waiting
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.storage.journal import Journal
 from funcgraph_dist.storage.link import Link
@@ -23,11 +24,11 @@ class Event(NamedTuple):
 
 def read(journal: Journal, after: int) -> list[Event]:
     key = journal.link.keys("events", journal.run_id)
-    entries = journal.link.read(lambda client: client.xrange(key, f"0-{after + 1}", "+", PAGE))
-    events = []
-    for entry_id, fields in entries:
-        (kind, subject), (time, payload) = fields.items()
-        events.append(Event(int(entry_id[2:]), kind.decode(), subject.decode(), int(time), payload))
+    (entries,) = journal.link.read(("XRANGE", key, f"0-{after + 1}", "+", "COUNT", PAGE))
+    events = [
+        Event(int(entry_id[2:]), kind.decode(), subject.decode(), int(time), payload)
+        for entry_id, (kind, subject, time, payload) in entries
+    ]
     if events and events[0].number != after + 1:
         raise too_old(journal, after)
     return events
@@ -56,7 +57,7 @@ class News:
     @contextlib.contextmanager
     def expect(self, run_id: str) -> Iterator[Future[None]]:
         """Enter this before asking for news, so that none is missed. Wait with a timeout: Redis may lose any."""
-        future: Future[None] = Future()
+        future: Future[None] = waiting.Promise()
         with self._lock:  # or one who is leaving could drop the set that this is about to join
             self._waiting.setdefault(run_id, set()).add(future)
         try:

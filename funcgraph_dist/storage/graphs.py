@@ -57,11 +57,8 @@ def _parts(name: str) -> list[str]:
 def _names(link: Link, key: str, under: str, below: str | None = None, page: int = _PAGE) -> Iterator[list[str]]:
     """Pages of the names that extend `under`, last first. `below` is a bound as ZRANGEBYLEX takes it."""
     bound = below or f"({under}!"
-
-    def read(client: Any) -> list[str]:
-        return [name.decode() for name in client.zrevrangebylex(key, bound, f"[{under} ", 0, page)]
-
-    while names := link.read(read):
+    while found := link.read(("ZREVRANGEBYLEX", key, bound, f"[{under} ", "LIMIT", 0, page))[0]:
+        names = [name.decode() for name in found]
         yield names
         if len(names) < page:
             return
@@ -77,7 +74,7 @@ class GraphThread:
     # Reading
 
     def _get(self, names: Sequence[str]) -> list[bytes | None]:
-        found: list[bytes | None] = self._link.read(lambda client: client.hmget(self._hash, names))
+        found: list[bytes | None] = self._link.read(("HMGET", self._hash, *names))[0]
         return found
 
     def _records(self, names: Sequence[str]) -> list[Record]:
@@ -109,14 +106,9 @@ class GraphThread:
         return line[1:]
 
     def _write_names(self, records: Sequence[Record]) -> list[list[str]]:
-        def read(client: Any) -> list[list[str]]:
-            pipeline = client.pipeline(False)
-            for record in records:
-                under = name_of("w", record.ns, record.id)
-                pipeline.zrangebylex(self._index, f"[{under} ", f"({under}!")
-            return [[name.decode() for name in names] for names in pipeline.execute()]
-
-        return self._link.read(read)
+        unders = [name_of("w", record.ns, record.id) for record in records]
+        found = self._link.read(*(("ZRANGEBYLEX", self._index, f"[{under} ", f"({under}!") for under in unders))
+        return [[name.decode() for name in names] for names in found]
 
     def load(self, records: Sequence[Record], values: Collection[str]) -> tuple[list[list[Write]], list[bytes]] | None:
         """The writes of each checkpoint, and the named values. None if a checkpoint has been deleted meanwhile."""

@@ -67,17 +67,13 @@ def list_runs(
     link = links.current()
     key = link.keys("index", f"{status or ''}:{flow}")
     made, _, last = cursor.partition(":") if cursor else ("inf", "", "")
-
-    def read(client: Any) -> tuple[list[tuple[bytes, float]], list[bytes | None]]:
-        ties = client.zcount(key, made, made) if cursor else 0  # runs of one millisecond may span two pages
-        found = client.zrevrangebyscore(key, min(high, float(made)), low, 0, limit + 1 + ties, withscores=True)
-        found = [(id, score) for id, score in found if (score, id.decode()) < (float(made), last)]
-        pipeline = client.pipeline(transaction=False)
-        for id, _ in found[:limit]:
-            pipeline.hget(link.keys("journal", id.decode()), "run")
-        return found, pipeline.execute()
-
-    found, texts = link.read(read)
+    # Runs of one millisecond may span two pages.
+    ties = link.read(("ZCOUNT", key, made, made))[0] if cursor else 0
+    count, high = limit + 1 + ties, min(high, float(made))
+    (scored,) = link.read(("ZREVRANGEBYSCORE", key, high, low, "WITHSCORES", "LIMIT", 0, count))
+    found = list(zip(scored[::2], map(float, scored[1::2]), strict=True))
+    found = [(id, score) for id, score in found if (score, id.decode()) < (float(made), last)]
+    texts = link.read(*(("HGET", link.keys("journal", id.decode()), "run") for id, _ in found[:limit]))
     more = f"{found[limit - 1][1]:.0f}:{found[limit - 1][0].decode()}" if len(found) > limit else None
     runs = [run_info(json.loads(text)) for text in texts if text]
     return RunPage([run for run in runs if status in (None, run.status)], more)  # it may have moved on meanwhile

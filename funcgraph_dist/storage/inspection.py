@@ -13,8 +13,8 @@ from funcgraph_dist import settings
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.storage import connect
 from funcgraph_dist.storage.keys import Keys
+from funcgraph_dist.storage.lines import Command
 
-Command = Sequence[Any]
 _PAGE = 2000
 
 
@@ -41,16 +41,28 @@ class Reader:
     def ask(self, *commands: Command) -> list[Any]:
         """The replies to the commands, from one round trip."""
         with self.client() as client:
-            pipeline = client.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
-            replies: list[Any] = pipeline.execute()
+            server, *replies = _ask(client, commands)
+            # A primary that was demoted keeps its connections. If a new one also finds a replica, the URL names it.
+            if isinstance(server, dict) and server.get("role") == "slave":
+                client.connection_pool.disconnect(inuse_connections=False)
+                _, *replies = _ask(client, commands)
+            if errors := [each for each in replies if isinstance(each, redis.RedisError)]:
+                raise errors[0]
         return replies
 
     def fields(self, key: str, names: Sequence[str]) -> list[bytes | None]:
         """Fields of a hash, a page at a time, so that a large run never holds Redis up for long."""
-        with self.client() as client:
-            return [value for at in range(0, len(names), _PAGE) for value in client.hmget(key, names[at : at + _PAGE])]
+        pages = (names[at : at + _PAGE] for at in range(0, len(names), _PAGE))
+        return [value for page in pages for value in self.ask(("HMGET", key, *page))[0]]
 
     def close(self) -> None:
         self._client.close()
+
+
+def _ask(client: Any, commands: Sequence[Command]) -> list[Any]:
+    """The server's role comes first. It is an error for a login that may not use INFO, which need stop nothing."""
+    pipeline = client.pipeline(transaction=False)
+    for command in (("INFO", "replication"), *commands):
+        pipeline.execute_command(*command)
+    replies: list[Any] = pipeline.execute(raise_on_error=False)
+    return replies

@@ -1,7 +1,6 @@
 """Counting a run's calls as it goes. It reads only new events, through the link, so it works embedded too."""
 
 from collections import Counter
-from typing import Any
 
 from funcgraph_dist.storage import events
 from funcgraph_dist.storage.journal import Journal
@@ -27,16 +26,15 @@ class Tally:
             self._after = page[-1].number
             self._calls |= {event.subject: _STATUSES[event.kind] for event in page if event.kind in _STATUSES}
         counts = Counter(self._calls.values())
-        for name in self._journal.link.read(self._held):
+        for name in self._held():
             if self._calls.get(name) == "waiting":
                 counts.update(waiting=-1, running=1)
         return counts
 
-    def _held(self, client: Any) -> set[str]:
+    def _held(self) -> set[str]:
         """The start of an attempt is no event, so ask what each process holds."""
-        keys, prefix = self._journal.link.keys, f"{self._journal.run_id}-"
-        pipeline = client.pipeline(transaction=False)
-        for id in client.hkeys(keys("processes")):
-            pipeline.hkeys(keys("held", id.decode()))
-        fences = (fence.decode() for held in pipeline.execute() for fence in held)
+        link, prefix = self._journal.link, f"{self._journal.run_id}-"
+        (ids,) = link.read(("HKEYS", link.keys("processes")))
+        found = link.read(*(("HKEYS", link.keys("held", id.decode())) for id in ids))
+        fences = (fence.decode() for held in found for fence in held)
         return {fence.removeprefix(prefix).partition("#")[0] for fence in fences if fence.startswith(prefix)}

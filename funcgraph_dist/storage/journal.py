@@ -72,10 +72,10 @@ class Journal:
         if not is_reference(payload):
             return payload
         key = self.link.keys("blobs", self.thread or self.run_id)
-        data: bytes | None = self.link.read(lambda client: client.hget(key, payload))
+        data: bytes | None = self.link.read(("HGET", key, payload))[0]
         if data is None:
             self.link.request()  # it may be this process's own write, still on its way
-            data = self.link.read(lambda client: client.hget(key, payload))
+            data = self.link.read(("HGET", key, payload))[0]
         if data is None:
             raise StorageError(f"A value of run {self.run_id} is gone from Redis: it was deleted, expired or lost.")
         self._stored.add(payload)
@@ -89,7 +89,7 @@ class Journal:
         values: list[bytes | None] = []
         for start in range(0, len(fields), 3 * _PAGE):
             page = fields[start : start + 3 * _PAGE]
-            values += self.link.read(lambda client: client.hmget(name, page))  # noqa: B023
+            values += self.link.read(("HMGET", name, *page))[0]
         return values
 
     def _parse(self, *texts: bytes) -> list[dict[str, Any]]:

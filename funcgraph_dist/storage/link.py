@@ -3,7 +3,6 @@
 import atexit
 import itertools
 import logging
-import os
 import secrets
 import threading
 from collections.abc import Callable
@@ -12,15 +11,16 @@ from typing import Any, TypeVar
 import redis
 
 from funcgraph_dist import settings, waiting
-from funcgraph_dist.errors import StorageError
-from funcgraph_dist.storage import connect, script
+from funcgraph_dist.errors import SerializationError, StorageError
+from funcgraph_dist.storage import connect, refusals, script
 from funcgraph_dist.storage.keys import Keys
+from funcgraph_dist.storage.lines import Command, Lines
 from funcgraph_dist.storage.outbox import LAST, Op, Outbox
+from funcgraph_dist.storage.upload import Uploader
 
 T = TypeVar("T")
 logger = logging.getLogger("funcgraph_dist")
 
-_READ_CONNECTIONS = 8
 _FORGOTTEN = {
     b"new": "Redis has forgotten this process: its lease lapsed, or Redis lost its data. Rejoining.",
     b"gap": "Redis has lost this process's latest writes, as in a crash or a failover. Checking what is left.",
@@ -37,25 +37,30 @@ class Link:
         self.on_tick: list[Callable[[], None]] = []
         self.on_listen: list[Callable[[], None]] = []  # the listener has handled what it read, which may be nothing
         self.on_forgotten: list[Callable[[], None]] = []  # Redis reaped this process, or lost some of its writes
-        self.on_close: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []  # `outbox.why_closed` says why
+        self.on_failure: list[Callable[[], None]] = []  # one of its threads died, and it has been closed
+        self.on_refused: list[Callable[[str, Exception], None]] = []  # a write under this fence can never be made
+        self._has_failed = False
+        self._refused = False  # whether the latest batch was
         self.cursor = b"0-0"  # the last inbox entry that has been handled
         self._parts: dict[Any, Any] = {}
         self._parts_lock = threading.RLock()
         self._numbers = itertools.count(1)
-        self._pool = connect.new_pool(chosen)
-        self._client = redis.Redis(connection_pool=self._pool)
-        self._readers = threading.BoundedSemaphore(_READ_CONNECTIONS)
+        self._period = min(1.0, chosen.lease_seconds / 5)
+        self._lines = Lines(chosen, self._period)
         self._patience = connect.Patience(chosen)
-        if not chosen.embedded:
+        self._uploader = Uploader(chosen, self._lines, self._patience)
+        if chosen.embedded:
+            self.on_tick.append(self._free_expired_keys)
+        else:
             connect.check_server(chosen)
         try:
-            self._writer = self._pool.get_connection()
-            script.run(self._writer, self.keys.prefix, self._header())
+            self._lines.writer.exchange(lambda connection: script.run(connection, self.keys.prefix, self._header()))
         except redis.RedisError as error:
             raise connect.unusable(chosen, error) from None
-        self._period = min(1.0, chosen.lease_seconds / 5)
-        self.outbox = Outbox(self._apply, self._period, lambda: _notify(self.on_tick), self._writer.disconnect)
+        self.outbox = Outbox(self._apply, self._period, lambda: _notify(self.on_tick), self._give_up)
         self.send = self.outbox.send
+        threading.Thread(target=self._write, name="funcgraph-outbox", daemon=True).start()
         threading.Thread(target=self._listen, name="funcgraph-listener", daemon=True).start()
 
     def part(self, kind: "Callable[[Link], T]") -> T:
@@ -70,57 +75,93 @@ class Link:
         """Apply verbs in one batch and return the first one's reply. With none, wait for what was sent before."""
         return waiting.result(self.outbox.request(*ops))
 
-    def read(self, commands: Callable[[Any], T]) -> T:
-        """Run read-only commands on a redis-py client, again and again if Redis is away."""
-
-        def attempt() -> T:
-            with self._readers:
-                return commands(self._client)
-
-        return waiting.off_loop(lambda: self._patience(attempt))
+    def read(self, *commands: Command) -> list[Any]:
+        """The primary's raw replies to read-only commands, from one round trip. It waits while Redis is away."""
+        if self._has_failed:
+            raise StorageError(self.outbox.why_closed)
+        return waiting.off_loop(lambda: self._patience(lambda: self._lines.read(commands)))
 
     def close(self) -> None:
         if self.outbox.closed:
             return
         _notify(self.on_close)
         waiting.wait(self.outbox.request(LAST), 2)
+        self._shut()
+
+    def _shut(self) -> None:
         self.outbox.closed = self._patience.exhausted = True
-        self._pool.disconnect(inuse_connections=False)  # each of the others is closed by the thread that uses it
+        self._lines.close()
+
+    def _fail(self, error: BaseException, close: Callable[[], None]) -> None:
+        """Without either of its threads a link would leave its callers waiting for ever, so they are all told."""
+        global _current
+        if self.outbox.closed or self._has_failed:
+            return
+        name = threading.current_thread().name
+        self.outbox.why_closed = (
+            f"The connection to Redis was closed, because its thread {name} died of {error!r}. "
+            "The next use opens a new one: invoke the thread with None to carry on."
+        )
+        logger.error("%s", self.outbox.why_closed, exc_info=error)
+        self._has_failed = True
+        if _current is self:
+            _current = None
+        close()
+        _notify(self.on_failure)
+
+    def _close_unsent(self) -> None:
+        _notify(self.on_close)
+        self._shut()
+        self.outbox.end()
+
+    def _free_expired_keys(self) -> None:
+        """fakeredis frees a key only when a command looks at it, and this one looks at all that have expired."""
+        self.read(("DBSIZE",))
 
     def _header(self) -> list[Any]:
         time, _, sequence = self.cursor.partition(b"-")
         unread = b"%b-%d" % (time, int(sequence) + 1)
         return [self.id, next(self._numbers), int(self.settings.lease_seconds * 1000), unread]
 
-    def _apply(self, arguments: list[Any]) -> list[Any]:
-        batch = self._header() + arguments
+    def _write(self) -> None:
+        try:
+            self.outbox.run()
+        except BaseException as error:
+            self._fail(error, self._close_unsent)
+        finally:
+            self.outbox.end()
+            self._lines.writer.close()
 
-        def attempt() -> list[Any]:
-            return connect.exchange(self._writer, lambda: script.run(self._writer, self.keys.prefix, batch))
-
-        reply = self._patience(attempt)
+    def _apply(self, verbs: list[Any], size: int) -> list[Any]:
+        was_refused, self._refused = self._refused, True
+        reply = self._uploader.send(self._header(), verbs, size)
+        self._refused = False
         if reply[1]:
-            logger.warning(_FORGOTTEN[reply[1]])
+            if not (was_refused and reply[1] == b"gap"):  # that gap has been reported, and is no loss of Redis's
+                logger.warning(_FORGOTTEN[reply[1]])
             _notify(self.on_forgotten)
         return reply
 
+    def _give_up(self, ops: list[Op], cause: str) -> list[Op]:
+        # As for any value that cannot be stored. A `StorageError` would also stop the callers above it.
+        error = SerializationError(f"A value could not be stored. {cause}")
+        fences = {fence for op in ops if (fence := refusals.fence_of(op))}
+        for fence in fences:
+            _notify(self.on_refused, fence, error)
+        return [refusals.give_up(fence, self.id, error) for fence in fences]
+
     def _listen(self) -> None:
-        inbox, block = self.keys("inbox", self.id), int(self._period * 1000)
+        command = "XREAD", "COUNT", 1000, "BLOCK", int(self._period * 1000), "STREAMS", self.keys("inbox", self.id)
         try:
-            connection = self._patience(self._pool.get_connection)
-
-            def receive() -> Any:
-                connection.send_command("XREAD", "COUNT", 1000, "BLOCK", block, "STREAMS", inbox, self.cursor)
-                return connection.read_response()
-
             while not self.outbox.closed:
-                for _, entries in self._patience(lambda: connect.exchange(connection, receive)) or ():
+                (streams,) = self._patience(lambda: self._lines.listener.ask((*command, self.cursor)))
+                for _, entries in streams or ():
                     self._handle(entries)
                 _notify(self.on_listen)
-            connection.disconnect()
-        except StorageError:
-            if not self.outbox.closed:
-                raise
+        except BaseException as error:
+            self._fail(error, self.close)
+        finally:
+            self._lines.listener.close()
 
     def _handle(self, entries: list[Any]) -> None:
         for entry_id, (kind, *fields) in entries:
@@ -131,26 +172,26 @@ class Link:
             self.cursor = entry_id
 
 
-def _notify(callbacks: list[Callable[[], None]]) -> None:
+def _notify(callbacks: list[Callable[..., None]], *arguments: object) -> None:
     for callback in list(callbacks):
         try:
-            callback()
+            callback(*arguments)
         except Exception:
             logger.exception("A background step failed.")
 
 
 _current: Link | None = None
-_lock = threading.Lock()
+_locks: dict[str, threading.Lock] = {}  # made at first use, since gevent may patch threading after the import
 
 
 def current() -> Link:
-    """This process's link, opened at first use."""
-    return _current or waiting.off_loop(_open)
+    """This process's link, opened at first use, on a thread where Ctrl-C cannot leave it half made."""
+    return _current or waiting.result(waiting.in_thread(_open, "funcgraph-open"))
 
 
 def _open() -> Link:
     global _current
-    with _lock:
+    with _locks.setdefault("open", threading.Lock()):
         if _current is None:
             _current = Link(settings.current())
             if _current.settings.embedded:
@@ -169,10 +210,11 @@ def close() -> None:
 
 
 def _forget_parents() -> None:
-    global _current, _lock
-    _current, _lock = None, threading.Lock()
+    global _current
+    _current = None
+    _locks.clear()
 
 
 atexit.register(close)
 settings.on_change.append(close)
-os.register_at_fork(after_in_child=_forget_parents)
+waiting.after_fork(_forget_parents)

@@ -30,7 +30,7 @@ class Thread:
     def get(self, fields: Sequence[str | int]) -> list[bytes | None]:
         """Checkpoints by number, or "head" (a number), "count" and "run" (an id)."""
         key = self.link.keys("thread", self.key)
-        values: list[bytes | None] = self.link.read(lambda client: client.hmget(key, fields))
+        values: list[bytes | None] = self.link.read(("HMGET", key, *fields))[0]
         return values
 
     def journal(self, run_id: str) -> Journal:

@@ -6,14 +6,18 @@ that takes longer than a small batch's work.
 
 import functools
 import hashlib
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import Any
 
 import hiredis
+import redis
 from redis.exceptions import OutOfMemoryError, ResponseError
 
 from funcgraph_dist.storage import keys
+
+_SLICE = 2**18
 
 # Lua sees only what was declared above it, so the shared parts are in order of use.
 _SHARED = ("records", "events", "seats", "queue", "cache", "calls", "runs", "threads", "admission", "processes")
@@ -32,22 +36,34 @@ def _library() -> tuple[str, str]:
     return name, f"#!lua name={name}\nlocal NAME = '{name}'\n{source}"
 
 
-def run(connection: Any, prefix: str, arguments: Sequence[Any]) -> list[Any]:
+def run(
+    connection: Any, prefix: str, arguments: Sequence[Any], *, function: str = "", seconds: float | None = None
+) -> list[Any]:
+    """`function` is the suffix of one in entry.lua. Sending stops with a timeout once it has taken `seconds`."""
+
     def send(*command: Any) -> Any:
-        connection.send_packed_command([hiredis.pack_command(command)])
+        data = hiredis.pack_command(command)
+        connection.send_packed_command(_slices(data, seconds) if seconds and len(data) > _SLICE else [data])
         return connection.read_response()
 
     name, source = _library()
-    function = name
     while True:
         try:
-            reply: list[Any] = send("FCALL", function, 1, prefix, *arguments)
+            reply: list[Any] = send("FCALL", name + function, 1, prefix, *arguments)
         except ResponseError as error:
-            if isinstance(error, OutOfMemoryError) and function == name:
-                function = f"{name}_full"
+            if isinstance(error, OutOfMemoryError) and not function:
+                function = "_full"
             elif str(error).startswith("Function not found"):
                 send("FUNCTION", "LOAD", "REPLACE", source)
             else:
                 raise
         else:
             return reply
+
+
+def _slices(data: bytes, seconds: float) -> Iterator[memoryview]:
+    deadline = time.monotonic() + seconds
+    for at in range(0, len(data), _SLICE):
+        if time.monotonic() > deadline:
+            raise redis.TimeoutError("Timeout writing to socket")
+        yield memoryview(data)[at : at + _SLICE]

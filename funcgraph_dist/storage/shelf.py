@@ -91,13 +91,12 @@ class Shelf:
 
     def _entries(self, start: bytes, within: Namespace, offset: int, count: int) -> list[bytes]:
         index, end = self._link.keys("store_index", self._space), b"(" + _end_of(within)
-        entries: list[bytes] = self._link.read(lambda client: client.zrangebylex(index, start, end, offset, count))
+        entries: list[bytes] = self._link.read(("ZRANGEBYLEX", index, start, end, "LIMIT", offset, count))[0]
         return entries
 
     def _fetch(self, names: list[bytes]) -> Iterator[Found]:
         key, fields = self._link.keys("store", self._space), [each for name in names for each in (name, b"\0" + name)]
-        # Not a transaction, which a full Redis would refuse.
-        time, values = self._link.read(lambda client: client.pipeline(False).time().hmget(key, fields).execute())
+        time, values = self._link.read(("TIME",), ("HMGET", key, *fields))
         for name, payload, facts in zip(names, values[::2], values[1::2], strict=True):
             if payload is not None:
                 created, updated, _, due = map(int, facts.split())
@@ -107,10 +106,8 @@ class Shelf:
     def _sweep(self) -> None:
         """Expired items that the timer has yet to delete would shift a page, or keep an empty namespace listed."""
         key = self._link.keys("store_expiry", self._space)
-        time, first = self._link.read(
-            lambda client: client.pipeline(False).time().zrange(key, 0, 0, withscores=True).execute()
-        )
-        more = first and first[0][1] <= _milliseconds(time)
+        time, first = self._link.read(("TIME",), ("ZRANGE", key, 0, 0, "WITHSCORES"))
+        more = first and float(first[1]) <= _milliseconds(time)
         while more:
             more = self._link.request(("store_sweep", self._space)) == [b"more"]
 
@@ -155,5 +152,5 @@ def _title(namespace: Namespace, key: str) -> str:
     return f"the item {key!r:.80} of {namespace!r:.200}"
 
 
-def _milliseconds(time: tuple[int, int]) -> int:
-    return time[0] * 1000 + time[1] // 1000
+def _milliseconds(time: list[bytes]) -> int:
+    return int(time[0]) * 1000 + int(time[1]) // 1000

@@ -53,7 +53,7 @@ class _Leases:
         if space in self._doubted:
             self._doubted.discard(space)
             key = self._link.keys("spaces", self._link.id)
-            if not self._link.read(lambda client: client.sismember(key, space)):
+            if not self._link.read(("SISMEMBER", key, space))[0]:
                 self._link.send(("lease_space", space))
                 raise StorageError(
                     f"The data of this {type(owner).__name__} is gone: Redis lost it, or swept it while this process "
