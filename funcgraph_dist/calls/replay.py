@@ -5,7 +5,7 @@ alone do not either, since a call may be repeated. So a call takes the first of 
 
 1. a record of its own branch with the same task and arguments;
 2. such a record of another branch, as when workers share a queue. That is a loan, ended if the owner comes for it;
-3. the record at its position, if the arguments differ in nothing but ids that were just made up for messages.
+3. a record of its own branch whose arguments differ in nothing but ids that were just made up for messages.
 """
 
 import itertools
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from funcgraph_dist.calls.scope import Scope
 
 Pile = list[Record]  # with the earliest on top, at the end
+_ANYWHERE = -1  # as a position
 
 
 class Replay:
@@ -58,6 +59,7 @@ class Replay:
             task = registry.current_name(spec.task)
             for seat in seats:
                 self._by_position[task, spec.position, seat].append(record)
+            self._by_position[task, _ANYWHERE, seats[0]].append(record)
             for digest in (spec.digest, *reused.get(record.name, ())):
                 for owner in (None, *seats):
                     self._by_digest[task, digest, owner].append(record)
@@ -167,8 +169,15 @@ class Replay:
         return None
 
     def _alike(self, task: str, spec: Spec, values: list[bytes], branch: Branch) -> Alike | None:
-        key = task, spec.position, branch.seat
-        return self._views.alike(key, self._by_position[key], spec, values) if key in self._by_position else None
+        keys = [(task, spec.position, branch.seat)]
+        if self._scope.message_ids:  # its digest cannot find a call that a deploy has moved
+            is_heir = branch.number < 0 and self.single_branch and self._unadopted
+            keys.append((task, _ANYWHERE, ("branch", min(self._unadopted) if is_heir else branch.number)))
+        for key in keys:
+            alike = self._views.alike(key, self._by_position[key], spec, values) if key in self._by_position else None
+            if alike and self._top(alike.pile):
+                return alike
+        return None
 
     def _restore(self, alike: Alike, branch: Branch, may_own: Callable[[Record], bool]) -> Record | None:
         if self._top(alike.pile, branch):

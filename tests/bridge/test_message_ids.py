@@ -40,19 +40,20 @@ def test_messages_get_their_recorded_ids_back(use, thread):
     assert seen[0] == seen[1]
 
 
-def test_messages_need_no_add_messages_and_may_move(log, thread):
-    legs = [1, 0]
+@pytest.mark.parametrize("calls_before", [(0, 1), (1, 0), (1, 2)])
+def test_a_call_with_a_new_message_may_move(calls_before, thread):
+    legs, ids = iter(calls_before), []
 
     @durable
     def flow(_):
-        prompt = [HumanMessage("one")]
-        first = flows.identity(prompt).result()
-        if legs.pop():
+        for _ in range(next(legs)):
             flows.pid().result()
-        return flows.noted(log, "second").result(), interrupt(prompt), first[0].id == prompt[0].id
+        ids.append(flows.identity(add_messages([], HumanMessage("one"))).result()[0].id)
+        interrupt("go?")
 
     flow.invoke(0, thread)
-    assert flow.invoke(YES, thread) == ("second", "yes", True)
+    flow.invoke(YES, thread)
+    assert ids[0] == ids[1]
 
 
 def test_in_a_node_before_its_first_call(way, thread):
