@@ -5,6 +5,7 @@ The mark lives in a context variable, so whatever such a branch starts afterward
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import Callable, Iterable
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from funcgraph_dist.calls.pausing import awaiters, context_of, woken_by
 
 if TYPE_CHECKING:
     from funcgraph_dist.calls.scope import Scope
+
+_LONGEST_WAIT = 0.5
 
 
 class _Mark:
@@ -43,6 +46,7 @@ class Holds:
         self._on_carrier_done = on_carrier_done
         self._handed = False
         self._main_is_held = False  # for an async caller, that goes for its whole loop
+        self._main_is_marked = threading.Event()
         self._held = _Mark()
         self._held_if_heard = _Mark()
         self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()
@@ -76,10 +80,19 @@ class Holds:
         _add_in(callback, self._held)
         if isinstance(task := branches.owner(), asyncio.Task):
             self._hold([task, *awaiters(task)])
-        if not self._on_own_loop() and not self._main_is_held:  # there is no telling who hears from a thread
-            self._main_is_held = True
-            if loop := self._scope.loop:
-                waiting.call_on(loop, lambda: _add_in(self._scope.main_context, self._held))
+        if self._on_own_loop():
+            return
+        self._main_is_held = True  # there is no telling who hears from a thread
+        if (loop := self._scope.loop) and not self._main_is_marked.is_set():
+            # Only the loop may enter the main task's context. That task need not yield to hear from a thread that has
+            # ended, so this one waits for the mark; but not for long, since the loop may be blocked on it.
+            waiting.call_on(loop, self._mark_main)
+            self._main_is_marked.wait(_LONGEST_WAIT)
+            self._main_is_marked.set()
+
+    def _mark_main(self) -> None:
+        _add_in(self._scope.main_context, self._held)
+        self._main_is_marked.set()
 
     def hand_to_callbacks(self, future: Any) -> None:
         """The future has paused, and its callbacks are about to run."""
