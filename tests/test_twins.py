@@ -118,20 +118,16 @@ def test_items_of_a_batch_are_told_apart(log, thread):
     assert (seen[0], log.count("sample")) == (seen[1], 16)
 
 
-def test_done_callbacks_are_in_order(log, thread):
+def test_done_callbacks_are_told_apart_though_they_run_in_another_order(log, thread):
+    orders = ["ba", "ab"]
+
     @durable
     def flow(_):
-        made, done = {}, threading.Semaphore(0)
-
-        def follow(future):
-            made[future.result()] = stamp(log, "next")
-            done.release()
-
-        for future in [echo("a"), echo("b")]:
-            future.add_done_callback(follow)
-        done.acquire()
-        done.acquire()
-        return interrupt({name: future.result() for name, future in made.items()})  # a swap would change the question
+        made, futures = {}, {name: echo(name) for name in "ab"}
+        for name in orders.pop():
+            futures[name].result()
+            futures[name].add_done_callback(lambda done: made.update({done.result(): stamp(log, "next").result()}))
+        return interrupt("go?") and made
 
     flow.invoke(0, thread)
-    assert flow.invoke(YES, thread) == "yes"
+    assert flow.invoke(YES, thread) == {"a": "next#1", "b": "next#2"}

@@ -24,7 +24,7 @@ class Branch:
     caller: "Branches"
     owner: Callable[[], object]  # a weak reference to its asyncio task or thread
     origin: int  # the number of the nearest branch above it that had made a call, or -1
-    place: str  # how far that one had got when this one started, and which item of a batch this one is
+    place: str  # how far that one had got when this one started, and which callback or batch item this one is
     is_callback: bool
     known: bool = False  # whether replay is sure which of the recorded branches this is
     number: int = -1  # until its first call, when it takes the number of the record that it matches
@@ -96,7 +96,11 @@ def has_racers(task: asyncio.Task[Any]) -> bool:
     return None not in waits and any(type(each) is asyncio.Future for each in waits)
 
 
-def fork() -> None:
-    """Make this context a branch of its own, even on the thread of the branch that it was copied from."""
+def fork(caller: Branches, call: int) -> None:
+    """Make this context a branch of its own, for a callback on that call, whichever thread runs it.
+
+    A callback that is added late runs out of turn, so it is known by its call.
+    """
+    caller.begin_item(-1 - call)
     if branch := _BRANCH.get():
         _BRANCH.set(replace(branch, owner=object))

@@ -162,7 +162,7 @@ class SyncAsyncFuture(Future[T]):
         if context is None:
             context = contextvars.copy_context()
             if self._asyncio_future_blocking is None:
-                context.run(branches.fork)  # which thread runs it is a matter of timing
+                context.run(branches.fork, self.ledger.path.branches, self.call.n)
         with self.ledger.completions.lock:
             if self._state == _PENDING:
                 self._callbacks += ((fn, context),)
