@@ -79,6 +79,7 @@ def _load_with(library: str, module: str, function: str | None = None) -> None:
 
 _load_with("langchain_core", "langgraph.messages", "load_classes")
 _load_with("langchain_core", "langgraph.ids", "watch_constructors")
+_load_with("langchain_core", "langgraph.reads", "attach")
 _load_with("langchain_core.tracers.context", "langgraph.tokens")
 _load_with("langgraph.pregel", "langgraph.graphs")
 _load_with("langgraph.graph.message", "langgraph.ids", "watch_add_messages")

@@ -20,7 +20,7 @@ class UnknownTaskError(FuncgraphError):
 
 
 class WorkerLostError(FuncgraphError):
-    """A call or a started run killed three workers."""
+    """Three or more workers died while a call or a started run ran, the last time alone."""
 
 
 class RunCancelledError(FuncgraphError):

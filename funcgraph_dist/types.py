@@ -28,6 +28,7 @@ Seconds: TypeAlias = float | timedelta
 ContextT = TypeVar("ContextT")
 OutputT = TypeVar("OutputT")
 
+_ENGINE_KEYS = {"thread_id", "on_replay_mismatch", "resume_without", "stream_tokens", "journal_ttl"}
 _MOST_SECONDS = 100 * 365 * 86400  # keeps every deadline, in milliseconds, exact inside Lua
 
 
@@ -42,6 +43,11 @@ class RunnableConfig(TypedDict, total=False):
     callbacks: Any
     run_name: str
     run_id: Any
+
+
+def is_users_key(key: object) -> bool:
+    """Whether an entry of `configurable` is the user's own, and not one that the engine reads."""
+    return key not in _ENGINE_KEYS and not str(key).startswith(("checkpoint_", "__"))
 
 
 def to_seconds(value: Any, what: str, *, zero: bool = False) -> float:
@@ -200,37 +206,40 @@ class Interrupt:
     response_schema: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class ExecutionInfo:
-    checkpoint_id: str
-    checkpoint_ns: str
-    task_id: str
-    thread_id: str | None = None
-    run_id: str | None = None
-    node_attempt: int = 1
-    node_first_attempt_time: float | None = None
-
-
 class Deferred(NamedTuple):
-    """Given for `Runtime.previous`, which may be large and which most tasks never look at."""
+    """Given for a field whose value is costly to read, or whose use has to be noted."""
 
     read: Callable[[], Any]
 
 
 class _ReadWhenUsed:
-    def __get__(self, runtime: Any, owner: type) -> Any:
-        value = runtime and vars(runtime)["previous"]
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        value = instance and vars(instance)[self._name]
         return value.read() if isinstance(value, Deferred) else value
 
-    def __set__(self, runtime: Any, value: Any) -> None:
-        vars(runtime)["previous"] = value
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self._name] = value
+
+
+@dataclass(frozen=True)
+class ExecutionInfo:
+    checkpoint_id: str
+    checkpoint_ns: str
+    task_id: str
+    thread_id: str | None = _ReadWhenUsed()  # type: ignore[assignment]
+    run_id: str | None = None
+    node_attempt: int = 1
+    node_first_attempt_time: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)  # with slots, `Runtime[Context](...)` would fail
 class Runtime(Generic[ContextT]):
     """What a body or a task can ask about the run that it is part of."""
 
-    context: ContextT = None  # type: ignore[assignment]
+    context: ContextT = _ReadWhenUsed()  # type: ignore[assignment]
     store: Any = None
     stream_writer: StreamWriter = field(default=lambda chunk: None)
     heartbeat: Callable[[], None] = field(default=lambda: None)

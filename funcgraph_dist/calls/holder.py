@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import codec, waiting
+from funcgraph_dist.calls.reads import Reads
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError, ThreadBusyError
 from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage.journal import Journal
@@ -57,6 +58,7 @@ class Holder:
     has_seat = False
     is_leaf = False  # whether its pool cannot give up a slot, so that it may not have children
     may_sleep = False
+    reads: Reads | None = None  # set if a result that is to be cached depends on what it reads
     sleeps = ""  # the names of those that it is unwinding for, joined by spaces
     extra: dict[str, Any] | None = None  # recorded with a started run; see hooks.describe_call
 
@@ -67,6 +69,10 @@ class Holder:
         self.inner: set[Holder] = set()  # of the runs that it has invoked on threads of their own
         self.error: BaseException | None = None
         self.board.holders[journal.fence] = self
+
+    def note_reads(self, names: list[str]) -> None:
+        if names and self.reads:
+            self.reads.add(names)
 
     def stop(self, error: BaseException, *, withdraw: bool = False) -> None:
         self.error = self.error or error
@@ -103,23 +109,25 @@ class Board:
 
     def __init__(self, link: Link) -> None:
         self.holders: dict[str, Holder] = {}
+        self.asleep: dict[str, str] = {}  # calls that this worker handed back as it stopped, to their sleeps
         self.ledgers: dict[bytes, Ledger] = {}
         self._link = link
         self._next_audit = 0.0
         self._suspects: dict[Ledger, list[int]] = {}
-        self._unserved: set[tuple[bytes, bytes]] = set()
+        self._warned: set[tuple[bytes, bytes]] = set()
         self._missed: set[bytes] = set()  # calls that Redis has once said it does not have
         self._sample = random.Random().sample
         link.handlers |= {b"outcome": self._on_outcome, b"stop": self._on_stop, b"audited": self._on_audited}
         link.on_tick.append(self._audit)
         link.on_forgotten.append(self._audit_everything)
+        link.on_refused.append(self._on_refused)
         link.on_close.append(self._on_close)
 
     def _on_outcome(self, call_id: bytes, facts: bytes, payload: bytes) -> None:
         prefix, _, n = call_id.rpartition(b".")
         if ledger := self.ledgers.get(prefix):
-            status, order = facts.split()
-            ledger.arrive(int(n), status.decode(), int(order), payload)
+            status, order, *reads = facts.decode().split()
+            ledger.arrive(int(n), status, int(order), payload, reads)
 
     def _on_stop(self, fence: bytes, reason: bytes, _: bytes) -> None:
         if holder := self.holders.get(fence.decode()):
@@ -127,7 +135,11 @@ class Board:
 
     def _on_close(self) -> None:
         for holder in list(self.holders.values()):
-            holder.stop(StorageError("The connection to Redis was closed by configure() or by exit."))
+            holder.stop(StorageError(self._link.outbox.why_closed))
+
+    def _on_refused(self, fence: str, error: Exception) -> None:
+        if holder := self.holders.get(fence):
+            holder.stop(error)
 
     def _audit(self) -> None:
         if time.monotonic() < self._next_audit:
@@ -142,7 +154,7 @@ class Board:
             )
         self._missed = {call_id for call_id in list(self._missed) if call_id.rpartition(b".")[0] in self.ledgers}
         runs = {prefix.partition(b"-")[0] for prefix in list(self.ledgers)}
-        self._unserved = {pair for pair in list(self._unserved) if pair[0] in runs}
+        self._warned = {pair for pair in list(self._warned) if pair[0] in runs}
 
     def _audit_calls(self, ledger: "Ledger", calls: list[int]) -> None:
         if calls:
@@ -154,6 +166,9 @@ class Board:
     def _audit_everything(self) -> None:
         for holder in list(self.holders.values()):
             holder.journal.write("check")
+            for scope in list(holder.scopes):
+                if not scope.is_task:  # Redis deletes the context of a run that it takes for abandoned.
+                    scope.frame.put_secrets(holder.journal)
         for ledger in list(self.ledgers.values()):
             self._audit_calls(ledger, [*ledger.open, *ledger.sleeps])
         self._link.outbox.request(("owned",)).add_done_callback(self._close_unheld)
@@ -165,14 +180,14 @@ class Board:
                 error = StorageError("Redis lost the end of this run in a crash or a failover. Resume it with None.")
                 self._link.send(close_as_failed(fence, codec.dumps_error(error)))
 
-    def _on_audited(self, call_id: bytes, finding: bytes, queue: bytes) -> None:
+    def _on_audited(self, call_id: bytes, finding: bytes, name: bytes) -> None:
         run_id = call_id.partition(b"-")[0]
         ledger = self.ledgers.get(call_id.rpartition(b".")[0])
-        if finding == b"unserved":
-            # One warning for each queue, for as long as any run here is waiting on it.
-            if all(queue != warned for _, warned in list(self._unserved)):
-                warn_unserved(queue.decode())
-            self._unserved.add((run_id, queue))
+        if warn := _WARNINGS.get(finding):
+            # One warning for each queue or worker, for as long as any run here is waiting on it.
+            if all(name != warned for _, warned in list(self._warned)):
+                warn(name.decode())
+            self._warned.add((run_id, name))
         elif ledger and finding == b"missing" and call_id not in self._missed:
             self._missed.add(call_id)  # the audit may have overtaken the call; a later one will tell
         elif ledger and finding == b"missing":
@@ -189,3 +204,14 @@ def warn_unserved(queue: str) -> None:
         queue,
         "" if queue == DEFAULT_QUEUE else f" -Q {queue}",
     )
+
+
+def warn_stuck(worker: str) -> None:
+    logger.warning(
+        "The worker %r is stuck, so calls are waiting: a task holds the GIL or blocks the event loop. "
+        "If it does not recover, restart it; `py-spy dump` shows which task it is.",
+        worker,
+    )
+
+
+_WARNINGS = {b"unserved": warn_unserved, b"stuck": warn_stuck}

@@ -74,7 +74,7 @@ class Consulting:
 
     def ask(self, run_id: str, holder: str, question: bytes) -> Any:
         ticket = secrets.token_hex(8).encode()
-        advice = self._tickets[ticket] = Future()
+        advice = self._tickets[ticket] = waiting.Promise()
         try:
             for tries in itertools.count():
                 self._link.send(("consult", run_id, holder, ticket, question))

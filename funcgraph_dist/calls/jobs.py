@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -14,7 +15,9 @@ from funcgraph_dist import codec
 from funcgraph_dist.calls.executors import ASYNC_SLOTS, SYNC_SLOTS, Loop, Threads, run_on
 from funcgraph_dist.calls.frame import Frame, Frames
 from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.reads import Reads
 from funcgraph_dist.calls.registry import Runnable
+from funcgraph_dist.calls.vitals import Vitals
 from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.storage.journal import Journal
 from funcgraph_dist.storage.link import Link
@@ -24,13 +27,14 @@ LOCAL_KINDS = {False: "local", True: "local-async"}
 # Past this many waiting attempts, a process takes no more of any group that makes up an eighth of them.
 _MOST_WAITING = {"sync": 256, "local": 256, "async": 10_000, "local-async": 10_000}
 _NO_DEPTH = 10**9
+STUCK_LEASES = 0.6  # A worker that has not read or begun a job for this long is given no more.
 
 Group = tuple[int, int, str]  # depth, rank and task
 
 
 @functools.lru_cache(1024)
 def _read_lane(text: bytes) -> dict[str, Any]:
-    lane: dict[str, Any] = json.loads(text.removeprefix(b"!"))
+    lane: dict[str, Any] = json.loads(text.lstrip(b"!0123456789"))
     return lane | {"gated": text.startswith(b"!") or "gates" in lane}
 
 
@@ -42,7 +46,7 @@ class Job(Holder):
     has_seat = True
     threads: Threads | None = None
     loop: asyncio.AbstractEventLoop | None = None
-    finished = False
+    begun = finished = False
     verdict = ""  # how it finished
     _frame: Frame | None = None
     _waiters = 0
@@ -54,14 +58,17 @@ class Job(Holder):
         self.fence = fence.decode()
         self.call_id, _, attempt = self.fence.partition("#")
         run_id, _, self.name = self.call_id.partition("-")
-        failures, retrying, self.leg, first = facts.decode().split()
+        failures, retrying, self.leg, first, grant, watched = facts.decode().split()
         self.attempt, self.failures, self.retrying = int(attempt), int(failures), retrying == "1"
         self.first_time = int(first) / 1000
+        self.grant, self.received = int(grant), time.monotonic()
         self.lane = _read_lane(lane)
         self.depth = self.lane["depth"]
         self._jobs = jobs
         self._worker_id = worker_id
         super().__init__(Journal(jobs.link, run_id, thread.decode(), self.fence))
+        if watched == "1":
+            self.reads = Reads(self.journal)
 
     def read_spec(self) -> Spec:
         self.spec = Spec.unpack(self._spec)
@@ -72,6 +79,15 @@ class Job(Holder):
             journal = self.journal
             self._frame = journal.link.part(Frames).get(journal.run_id, journal.thread, self.leg, self.spec.frame)
         return self._frame
+
+    def begin(self) -> bool:
+        """Whether the attempt may start. It may not if it has been given back while this worker was stuck."""
+        jobs = self._jobs
+        with jobs.lock:
+            self.begun = not self.finished and (jobs.vitals is None or jobs.vitals.begin(self.grant))
+        if not self.begun:
+            self.finish("returned")
+        return self.begun
 
     def finish(self, how: str, payload: bytes = b"", delay: float = 0) -> None:
         """Report, once. The outbox holds the outcome for as long as Redis is away."""
@@ -151,7 +167,9 @@ class Jobs:
         self.live: dict[str, Job] = {}
         self.waiting: dict[str, Counter[Group]] = defaultdict(Counter)  # by kind of slot
         self.deliver: Callable[[Job], None] | None = None  # set by a worker
+        self.vitals: Vitals | None = None  # likewise, unless it is embedded
         self.draining = False
+        self._loop_is_stuck = False
         self.last_report = self._last_written = ""  # fences
         self._local_threads: Threads | None = None
         link.handlers |= {b"job": self._on_job, b"seated": self._on_seated}
@@ -175,8 +193,11 @@ class Jobs:
             }
             floors: dict[str, Any] = {"full": full} if full else {}
             if self.draining:
+                floors["stopping"] = True
                 depths = [depth + 1 for counts in self.waiting.values() for depth, _, _ in counts]
                 floors |= dict.fromkeys(("sync", "async"), min(depths, default=_NO_DEPTH))
+            if self._loop_is_stuck:
+                floors |= {"async": _NO_DEPTH, "stuck": True}
         return json.dumps(floors) if floors else ""
 
     def send_floors(self) -> None:
@@ -225,6 +246,8 @@ class Jobs:
         future = ledger.open.get(int(n)) if ledger else None
         if ledger is None or future is None or (task := future.call.task) is None:
             return job.finish("cancelled")  # its caller is gone, and makes the call again if it comes back
+        if not job.begin():
+            return
         job._frame = ledger.scope.frame
         if task.function.is_async:
             # On the caller's own loop if it has one, since the clients that a closure holds are bound to it.
@@ -245,11 +268,29 @@ class Jobs:
         for job in list(self.live.values()):
             if job.loop and job.loop.is_closed():
                 job.finish("cancelled")
+            elif self.vitals and job.loop and not job.begun:
+                self._return_if_overdue(job, job.loop)
         report = self.last_report
         written = self.link.outbox.request(("reconcile", cursor, " ".join(list(self.live))))
         written.add_done_callback(lambda _: setattr(self, "_last_written", report))
 
+    def _return_if_overdue(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
+        """An async task that blocks the loop holds up all others, though the worker still reads its jobs."""
+        with self.lock:
+            if job.begun or time.monotonic() - job.received < STUCK_LEASES * self.link.settings.lease_seconds:
+                return
+            if not self._loop_is_stuck:
+                self._set_loop_stuck(True)
+                loop.call_soon_threadsafe(self._set_loop_stuck, False)
+            job.finish("returned")
+
+    def _set_loop_stuck(self, is_stuck: bool) -> None:
+        self._loop_is_stuck = is_stuck
+        self.send_floors()
+
     def _on_forgotten(self) -> None:
+        if self.vitals:
+            self.vitals.forget_claims()
         for job in list(self.live.values()):  # `Board` stops those that have been taken back
             job.restate_seat()
         if self._local_threads:

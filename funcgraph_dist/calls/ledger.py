@@ -129,6 +129,7 @@ class Ledger:
             or (status == "paused" and not self.questions.any_answered(record.outcome))
         ):
             return False
+        self.scope.holder.note_reads(record.state.get("reads", "").split())
         call.status, future.payload = record.state.get("fault", status), record.outcome
         self.completions.add(future)
         self.completions.wake()
@@ -153,7 +154,7 @@ class Ledger:
             if not call.withdrawn and not self.scope.error:
                 self._resubmit(call)
 
-    def arrive(self, n: int, status: str, order: int, payload: bytes) -> None:
+    def arrive(self, n: int, status: str, order: int, payload: bytes, reads: list[str]) -> None:
         """Take in an outcome, on the listener's thread."""
         with self._arriving:
             future = self.open.get(n) or self.sleeps.get(n)
@@ -165,6 +166,7 @@ class Ledger:
                 if not self.scope.error:
                     self._resubmit(call)
                 return
+            self.scope.holder.note_reads(reads)
             call.status, future.payload = status, payload
             self.completions.add(future)
             self._table(call).pop(n, None)  # only now, so that the call is never in neither place
@@ -226,7 +228,10 @@ class Ledger:
         self.completions.wake()
 
     def only_long_sleeps(self) -> bool:
-        if not self.scope.holder.may_sleep or self.open or not self.sleeps or not self.completions.is_empty():
+        holder = self.scope.holder
+        if not holder.may_sleep or not (self.sleeps or self.open) or not self.completions.is_empty():
+            return False
+        if not all(f"{self.prefix}.{n}" in holder.board.asleep for n in list(self.open)):
             return False
         shortest = 1000 * (_LONG_SLEEP + _PER_RECORD * self.path.length)
         return not self.completions.barriers and all(
@@ -234,14 +239,15 @@ class Ledger:
         )
 
     def consider_sleeping(self) -> None:
-        """The caller is about to block. If it is a started run with only long sleeps ahead, unwind it instead."""
-        sleeps, scope = list(self.sleeps), self.scope
+        """The caller is about to block. If it may leave its worker and has only long sleeps ahead, unwind it."""
+        sleeps, calls, scope = list(self.sleeps), list(self.open), self.scope
         if not self.only_long_sleeps() or (self.path.branches.count > 1 and not scope.loop):
             return
         # Unwinding a nested entrypoint unwinds its callers too, which is safe only if each just waits for it.
         outer = [each for each in list(scope.holder.scopes) if each is not scope]
         if not any(each.loop or each.ledger.path.branches.count > 1 for each in outer):
             scope.holder.sleeps += "".join(f" {scope.id}.{n}" for n in sleeps)
+            scope.holder.sleeps += "".join(scope.holder.board.asleep[f"{self.prefix}.{n}"] for n in calls)
             scope.abort(Paused(), withdraw=False, noticed=True)
 
     def finish(self) -> None:

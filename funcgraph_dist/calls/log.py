@@ -23,8 +23,13 @@ class Log:
     ) -> None:
         """`place` is who wrote a chunk and its number among theirs, by which a nested stream knows a repeat."""
 
+        large: list[bytes] = []  # A chunk's value goes in the same write, so that a full Redis refuses both.
+
         def embed(value: Value) -> Any:
             try:
+                if place:
+                    large.extend(value.as_blob())
+                    return msgpack.ExtType(STORED, value.payload)
                 return msgpack.ExtType(STORED, value.store(journal))
             except SerializationError:
                 if self.stash is None:
@@ -34,10 +39,4 @@ class Log:
             return msgpack.ExtType(STASHED, ticket)
 
         payload = msgpack.packb([ns, data, *place], default=embed, unicode_errors="surrogatepass")
-        journal.write("emit", mode, step, payload)
-
-
-def writer_of(payload: bytes) -> str:
-    """The call or the node's scope that wrote a chunk."""
-    writer: str = msgpack.unpackb(payload, unicode_errors="surrogatepass")[2]
-    return writer
+        journal.write("emit", mode, step, payload, *large)

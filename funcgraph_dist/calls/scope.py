@@ -17,7 +17,8 @@ from funcgraph_dist.calls.holder import Holder
 from funcgraph_dist.calls.ids import MessageIds
 from funcgraph_dist.calls.ledger import Ledger
 from funcgraph_dist.calls.pausing import Paused, without_pauses
-from funcgraph_dist.errors import NodeTimeoutError, RunCancelledError
+from funcgraph_dist.calls.reads import CONTEXT, PREVIOUS, THREAD
+from funcgraph_dist.errors import NodeTimeoutError, RunCancelledError, StorageError
 from funcgraph_dist.storage.journal import INLINE_BYTES
 from funcgraph_dist.storage.records import Record
 from funcgraph_dist.storage.value import Value
@@ -89,22 +90,29 @@ class Scope:
     @functools.cached_property
     def runtime(self) -> Runtime[Any]:
         frame = self.frame
+        context, previous = frame.context, frame.previous and Deferred(frame.previous.get)
+        thread_id: Any = frame.thread_id
+        if reads := self.holder.reads:
+            context = reads.on_use(CONTEXT, lambda: frame.context)
+            thread_id = reads.on_use(THREAD, lambda: frame.thread_id)
+            if previous or not frame.ns:  # A nested entrypoint has a `previous` of its own on the thread, or none.
+                previous = reads.on_use(THREAD if frame.ns else PREVIOUS, previous.read if previous else lambda: None)
         info = ExecutionInfo(
             frame.checkpoint_id,
             "|".join(self.path),
             self.task_id,
-            frame.thread_id,
+            thread_id,
             self.journal.run_id,
             self.attempt,
             self.first_time,
         )
         return Runtime(
-            context=frame.context,
+            context=context,
             store=frame.store,
             stream_writer=self.write,
             heartbeat=self.heartbeat,
             cancelled=self.cancelled,
-            previous=frame.previous and Deferred(frame.previous.get),
+            previous=previous,
             execution_info=info,
         )
 
@@ -117,7 +125,7 @@ class Scope:
         config["metadata"] = {**thread, **config.get("metadata", {}), **where}
         config[CONF] = config[CONF].copy()
         config[CONF].update({"checkpoint_ns": namespace, CONFIG_KEY_CALL: self.call, CONFIG_KEY_RUNTIME: self.runtime})
-        return config
+        return self.holder.reads.watch(config) if self.holder.reads else config
 
     @property
     def runner(self) -> Callable[..., Any]:
@@ -133,6 +141,8 @@ class Scope:
 
     def write(self, chunk: Any, mode: str = "custom") -> None:
         self.progress()
+        if isinstance(self.error, StorageError):  # Redis is full, and takes no more chunks.
+            self.check()
         frame = self.frame
         if frame.log and (mode != "custom" or self.may_write()):
             self._written += 1
@@ -176,6 +186,11 @@ class Scope:
         if isinstance(self.main, asyncio.Task) and self.main.cancel():
             self._noticed = True
 
+    def wake(self) -> None:
+        """Have its waits look again at what they are waiting for."""
+        if self._ledger:
+            self._ledger.completions.wake()
+
     def give_up_queued(self) -> None:
         """The function has failed for good. Its calls that are running go on to record what they have cost."""
         if self._ledger:
@@ -203,6 +218,8 @@ class Scope:
 
     def close(self) -> None:
         self.holder.scopes.discard(self)
+        for name in ("runtime", "config"):  # They refer back to this, and may hold a large context.
+            vars(self).pop(name, None)
         self.error = self.error or RuntimeError(f"'{self.name}' has ended, so this branch of it cannot go on.")
         if self._ledger:
             self._ledger.close(self.error)

@@ -29,7 +29,7 @@ class Unavailable:
     __hash__ = object.__hash__
 
 
-class _Guarded(dict[Any, Any]):
+class Guarded(dict[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         value = super().__getitem__(key)
         return value.fail() if isinstance(value, Unavailable) else value
@@ -97,7 +97,7 @@ def _rebuild(flat: list[Any]) -> Any:
     fields = {codec.loads(key): _rebuild(part) for key, part in flat[2]}
     if not isinstance(value, dict):
         return _fill(value, fields)
-    return _Guarded(fields) if any(isinstance(each, Unavailable) for each in fields.values()) else fields
+    return Guarded(fields) if any(isinstance(each, Unavailable) for each in fields.values()) else fields
 
 
 def seal(config: Config, context: Any) -> bytes:
@@ -110,3 +110,18 @@ def seal(config: Config, context: Any) -> bytes:
 def unseal(data: bytes) -> tuple[Config, Any]:
     config, context = unpack(data)
     return _rebuild(config), _rebuild(context)
+
+
+def split(data: bytes) -> tuple[dict[str, dict[Any, list[Any]]], list[Any] | None]:
+    """The sealed form of each entry of `configurable` and `metadata`, and of the context unless that is None."""
+
+    def entries(flat: list[Any]) -> dict[Any, list[Any]]:
+        return {codec.loads(key): part for key, part in flat[2]} if flat[0] == "parts" else {}
+
+    config, context = unpack(data)
+    parts = {name: entries(part) for name, part in entries(config).items() if name in (CONF, "metadata")}
+    return parts, None if context == _flatten(None, "") else context
+
+
+def is_whole(flat: list[Any]) -> bool:
+    return all(is_whole(part) for _, part in flat[2]) if flat[0] == "parts" else flat[0] != "missing"

@@ -100,7 +100,7 @@ class Task(Generic[P, T]):
         if caller.holder.depth >= _DEEPEST:
             raise RecursionError(f"'{function.name}' was called {_DEEPEST} tasks deep, which is the limit.")
         kind, queue = "async" if function.is_async else "sync", self.queue
-        if self.local or (link.settings.embedded and not function.importable):
+        if self._runs_here(caller):
             kind, queue = LOCAL_KINDS[function.is_async], link.part(Jobs).serve_locally()
         elif not function.importable:
             raise UnknownTaskError(
@@ -122,13 +122,21 @@ class Task(Generic[P, T]):
         )
 
     def cache_entry(self, caller: Scope, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-        frame = caller.frame
+        frame, holder = caller.frame, caller.holder
         if frame.cache_space is None or (policy := self.cache_policy or frame.cache_policy) is None:
-            return ""
+            return "watch" if holder.reads else ""
         entry, ttl = policies.cache_entry(policy, self.function.cache_owner, args, kwargs)
-        # A key_func can give a call its ancestor's key, as in a crawl of pages that link to each other. Waiting for
-        # that one would never end, and no such circle can form among calls of one depth.
-        return f"{frame.cache_space} {entry} {ttl}" + (f":{caller.holder.depth}" if policy.key_func else "")
+        request = f"{frame.cache_space} {entry} {ttl}"
+        if policy.key_func:
+            # A key_func can give a call its ancestor's key, as in a crawl of pages that link to each other. Waiting for
+            # that one would never end, and no such circle can form among calls of one depth.
+            return f"{request}:{holder.depth}{' watch' if holder.reads else ''}"
+        return request + (
+            frame.digests_here(caller.journal) if self._runs_here(caller) else frame.digests_for_workers()
+        )
+
+    def _runs_here(self, caller: Scope) -> bool:
+        return self.local or (caller.journal.link.settings.embedded and not self.function.importable)
 
     def attempt(self, job: Job) -> Any:
         spec, journal = job.spec, job.journal
@@ -145,7 +153,11 @@ class Task(Generic[P, T]):
             may_retry = False
             job.finish("done", journal.stow(encode(value, f"the result of '{self.__name__}'")))
         except Paused as pause:
-            job.finish("paused", records.pack(pause.questions))
+            if pause.questions:
+                job.finish("paused", records.pack(pause.questions))
+            else:  # Its worker is stopping, and it has nothing to do until a sleep ends.
+                job.finish("slept", job.sleeps.encode())
+                job.board.asleep[job.call_id] = job.sleeps
             raise
         except BaseException as error:
             self._report(job, scope, error, may_retry)

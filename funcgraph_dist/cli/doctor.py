@@ -84,6 +84,9 @@ def _workers(fleet: FleetView) -> Iterator[Finding]:
     for worker in fleet.workers:
         if not worker.live:
             yield Finding("workers", "warning", f"{worker.name!r} has missed its lease. See its log, and restart it.")
+        elif worker.stuck:
+            cause = "a task holds the GIL or blocks the event loop"
+            yield Finding("workers", "problem", f"{worker.name!r} is stuck: {cause}. If that lasts, restart it.")
 
 
 def _queues(fleet: FleetView) -> Iterator[Finding]:

@@ -44,7 +44,7 @@ _STYLES = {
     "green": ("done", "cached", "answered", "live", "ok"),
     "cyan": ("running",),
     "magenta": ("paused",),
-    "red": ("failed", "abandoned", "lost", "problem"),
+    "red": ("failed", "abandoned", "lost", "stuck", "problem"),
     "yellow": ("queued", "delayed", "joined", "sleeping", "draining", "warning"),
 }
 

@@ -211,3 +211,8 @@ BUILDS: dict[Tag, Callable[..., Any]] = {
     wire.URL: _build_url,
     wire.REPR: lambda text: Repr(expect(text, str)),
 }
+
+
+def encode_as_dict(cls: type[dict[Any, Any]]) -> None:
+    """For a subclass of ours that stands in for a user's plain dict."""
+    SPLITS[cls] = SPLITS[dict]

@@ -14,6 +14,8 @@ from funcgraph_dist.storage.link import Link
 class EmbeddedWorker:
     def __init__(self, link: Link) -> None:
         self._app = new_app("memory")
+        # Imported later, while Ctrl-C cancels a task, the backend would make Python forget the signal and exit with 1.
+        self._app.backend  # noqa: B018
         self._app.conf.worker_enable_remote_control = False
         self._worker = WorkController(
             app=self._app,

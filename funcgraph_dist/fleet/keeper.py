@@ -1,20 +1,25 @@
 """The side process that renews a worker's lease, since a task that holds the GIL would starve a thread that did.
 
-It renews only while its parent is alive and not stopped, and ends the lease at once when its parent dies.
+It renews only while its parent is alive and not stopped, and ends the lease at once when its parent dies. It also
+tells Redis what the parent cannot while the GIL is held: that it is stuck, and that it has been told to stop.
 """
 
 import contextlib
 import json
 import logging
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
+import tempfile
 
 import psutil
 import redis
 
+from funcgraph_dist.calls import vitals
+from funcgraph_dist.calls.jobs import STUCK_LEASES
 from funcgraph_dist.settings import Settings
 from funcgraph_dist.storage import connect, script
 from funcgraph_dist.storage.keys import Keys
@@ -22,19 +27,37 @@ from funcgraph_dist.storage.link import Link
 
 logger = logging.getLogger("funcgraph_dist")
 
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGQUIT", "SIGHUP")]
+
 
 class Keeper:
+    """Make it on the main thread."""
+
     def __init__(self, link: Link) -> None:
-        self._orders = f"{json.dumps([os.getpid(), link.id])}\n{describe(link.settings)}\n".encode()
+        with tempfile.TemporaryFile() as file:
+            file.truncate(vitals.SIZE)
+            memory = os.dup(file.fileno())
+        self.vitals = vitals.Vitals(memory)
+        self.vitals.beat()
+        # Python writes each signal's number to this pipe at once, even while a task holds the GIL.
+        signals, written = os.pipe()
+        os.set_blocking(written, False)
+        signal.set_wakeup_fd(written, warn_on_full_buffer=False)
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        self._shared = memory, signals
+        self._orders = f"{json.dumps([os.getpid(), link.id, *self._shared])}\n{describe(link.settings)}\n".encode()
         self._start()
 
     def _start(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, __file__], stdin=subprocess.PIPE, env=os.environ | {"PYTHONSAFEPATH": "1"}
+            [sys.executable, __file__],
+            stdin=subprocess.PIPE,
+            pass_fds=self._shared,
+            env=os.environ | {"PYTHONSAFEPATH": "1"},
         )
         assert self._process.stdin
-        self._process.stdin.write(self._orders)  # a command line would show the password to other users
-        self._process.stdin.flush()
+        with self._process.stdin as pipe:
+            pipe.write(self._orders)  # a command line would show the password to other users
 
     def revive(self) -> None:
         if (code := self._process.poll()) is not None:
@@ -52,32 +75,55 @@ def describe(settings: Settings) -> str:
         ) from None
 
 
-def _keep() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # sent to the whole group, yet the worker still has tasks to finish
-    pid, process_id = json.loads(sys.stdin.readline())
-    chosen = Settings(**json.loads(sys.stdin.readline()))
-    period, prefix = chosen.lease_seconds / 5, Keys(chosen.namespace).prefix
-    pool = connect.new_pool(chosen, socket_timeout=max(1, period), socket_connect_timeout=max(1, period))
+class _Keeping:
+    """The keeper's own side."""
 
-    def send(verb: str) -> None:
+    def __init__(self) -> None:
+        self._pid, self._process_id, memory, self._signals = json.loads(sys.stdin.readline())
+        chosen = Settings(**json.loads(sys.stdin.readline()))
+        self._lease, self._keys = chosen.lease_seconds, Keys(chosen.namespace)
+        self._vitals = vitals.Vitals(memory)
+        timeout = max(1, self._lease / 5)
+        self._pool = connect.new_pool(chosen, socket_timeout=timeout, socket_connect_timeout=timeout)
+        self._is_stopping = False
+
+    def run(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(self._pid)
+            # The pipe closes when the parent dies, unless children that it forked still hold it.
+            while os.getppid() == self._pid:
+                if parent.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                    self._renew()
+                if select.select([self._signals], [], [], self._lease / 5)[0]:
+                    if not (numbers := os.read(self._signals, 4096)):
+                        break
+                    self._is_stopping |= any(number in _STOP_SIGNALS for number in numbers)
+        self._send("lapse")
+
+    def _renew(self) -> None:
+        is_stuck = self._vitals.silent_for() > STUCK_LEASES * self._lease
+        self._send("renew", int(is_stuck), " ".join(self._claim_unbegun() if is_stuck else ()))
+
+    def _claim_unbegun(self) -> list[str]:
+        held: dict[bytes, bytes] = {}
         with contextlib.suppress(redis.RedisError):
-            connection = pool.get_connection()
-            try:
-                connect.exchange(connection, lambda: script.run(connection, prefix, [process_id, 0, 0, "", verb, 0]))
-            finally:
-                pool.release(connection)
+            held = redis.Redis(connection_pool=self._pool).hgetall(self._keys("held", self._process_id))  # type: ignore[assignment]
+        fences = {
+            int(found[1]): fence.decode() for fence, seat in held.items() if (found := re.match(rb"r(\d+)", seat))
+        }
+        return [fences[grant] for grant in self._vitals.claim(fences)]
 
-    with contextlib.suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        # The pipe closes when the parent dies, unless children that it forked still hold it.
-        while os.getppid() == pid:
-            if parent.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-                send("renew")
-            if select.select([sys.stdin], [], [], period)[0]:
-                break
-    send("lapse")
+    def _send(self, verb: str, *arguments: object) -> None:
+        batch = [self._process_id, 0, 0, "", *(("stopping", 0) * self._is_stopping), verb, len(arguments), *arguments]
+        with contextlib.suppress(redis.RedisError):
+            connection = self._pool.get_connection()
+            try:
+                connect.exchange(connection, lambda: script.run(connection, self._keys.prefix, batch))
+            finally:
+                self._pool.release(connection)
 
 
 if __name__ == "__main__":
-    _keep()
+    for each in _STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)  # sent to the whole group, yet the worker still has tasks to finish
+    _Keeping().run()

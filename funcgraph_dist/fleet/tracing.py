@@ -65,7 +65,7 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
     link = _link()
     jobs = link.part(Jobs)
     job = jobs.live.get(fence)
-    if job is None and not message:
+    if not message and (job is None or not job.begin()):
         raise Ignore
     if job is None:  # in a child of the prefork pool
         job = Job(jobs, message, worker_id)

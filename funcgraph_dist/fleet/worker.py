@@ -3,6 +3,7 @@
 import functools
 import gc
 import json
+import logging
 import os
 import threading
 from importlib.metadata import version
@@ -59,7 +60,11 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _join(self) -> None:
         link = self._link
         if not link.settings.embedded:
-            link.on_tick.append(Keeper(link).revive)
+            keeper = Keeper(link)
+            self._jobs.vitals = keeper.vitals
+            link.on_tick.append(keeper.revive)
+            link.on_listen.append(keeper.vitals.beat)
+            link.on_failure.append(_exit)
             gc.collect()
             gc.freeze()  # or each full collection goes through all that the worker imported
         self._jobs.deliver = self._deliver
@@ -116,7 +121,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             job.finish("returned")
         elif self._is_default:
             self._consume(job)
-        else:  # the stock pools may be used only from the consumer's own thread
+        elif job.begin():  # the stock pools may be used only from the consumer's own thread
             self._worker.consumer.call_soon(self._consume, job)
 
     def _consume(self, job: Job) -> None:
@@ -137,6 +142,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _on_tick(self) -> None:
         self.offer()
+        if self._jobs.draining:
+            self._hand_back_sleepers()
         self._in_pool -= {job for job in list(self._in_pool) if job.finished}
         if self._in_pool:  # prefork can miss the death of a child, and by itself looks again only after 5 s
             self._worker.consumer.call_soon(self._worker.pool.maintain_pool)
@@ -156,6 +163,20 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             if job.depth == 0:
                 job.finish("returned")
                 job.stop(HandedBack())
+
+    def _hand_back_sleepers(self) -> None:
+        """A task that only waits for long sleeps, its own or its children's, now unwinds as a started run would."""
+        for job in list(self._jobs.live.values()):
+            if job.lane["kind"] in ("sync", "async"):
+                job.may_sleep = True
+                for scope in list(job.scopes):
+                    scope.wake()
+
+
+def _exit() -> None:
+    """Without its link a worker can report nothing, so it leaves its jobs to others and itself to its supervisor."""
+    logging.shutdown()
+    os._exit(1)
 
 
 def _on_ack(job: Job, *_: Any) -> None:

@@ -8,7 +8,7 @@ from funcgraph_dist.storage.keys import thread_key
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import Seconds, to_seconds
 
-DEFAULT_TTL = 30 * 86400
+IN_MEMORY_TTL = 30 * 86400  # Nothing says when the process that held such a thread has ended.
 # A node that has returned runs again only if its process died before LangGraph saved its writes.
 _FINISHED_TTL = 86400
 
@@ -17,15 +17,16 @@ def _space(thread_id: Any) -> str:
     return "graph." + hashlib.sha256(str(thread_id).encode(errors="surrogatepass")).hexdigest()[:32]
 
 
-def thread(thread_id: Any, task_id: str, ttl: Seconds) -> Thread:
+def thread(thread_id: Any, task_id: str, ttl: Seconds | None) -> Thread:
     """LangGraph's task id stays the same on a resume and a retry, and changes with a new turn or a fork."""
-    seconds = to_seconds(ttl, "configurable['journal_ttl']")
+    seconds = None if ttl is None else to_seconds(ttl, "configurable['journal_ttl']")
     options = {
         "leased": True,  # lists it in its space, for `delete`
         "seize": True,  # LangGraph says who runs a node, so the latest process to do so fences out any other
-        "keep": round(seconds * 1000),
-        "ttl": round(min(seconds, _FINISHED_TTL) * 1000),
+        "ttl": round(min(seconds or _FINISHED_TTL, _FINISHED_TTL) * 1000),
     }
+    if seconds:
+        options["keep"] = round(seconds * 1000)
     return Thread(links.current(), thread_key(_space(thread_id), f"{thread_id}/{task_id}"), options)
 
 

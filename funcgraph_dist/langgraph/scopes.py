@@ -9,6 +9,7 @@ from typing import Any
 from langchain_core.callbacks import AsyncCallbackManager
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import RESUME
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import get_runtime
@@ -174,6 +175,8 @@ class InnerNodeScope(NodeScope):
             retry_policy=(),
             cache_policy=None,
             published=False,
+            sealed=b"",
+            digests="",
         )
         super().__init__(caller.holder, id, frame, config, replay)
         self.retrying |= caller.retrying
@@ -191,7 +194,9 @@ class RootNodeScope(NodeScope):
 
     def __init__(self, config: RunnableConfig) -> None:
         conf, runtime, name = config["configurable"], get_runtime(), config["metadata"]["langgraph_node"]
-        ttl = conf.get("journal_ttl", journals.DEFAULT_TTL)
+        ttl = conf.get(
+            "journal_ttl", journals.IN_MEMORY_TTL if type(conf.get(private.CHECKPOINTER)) is InMemorySaver else None
+        )
         thread = (
             journals.thread(conf["thread_id"], conf[private.TASK_ID], ttl) if conf.get(private.CHECKPOINTER) else None
         )

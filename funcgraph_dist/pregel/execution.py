@@ -10,6 +10,7 @@ from funcgraph_dist.calls import policies
 from funcgraph_dist.calls.frame import Frame
 from funcgraph_dist.calls.inherit import Consulting
 from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.calls.reads import Reads
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import ReplayError
 from funcgraph_dist.pregel.checkpoint import store_all, stored_all
@@ -117,10 +118,15 @@ class NodeRun:
         entry, ttl = policies.cache_entry(frame.cache_policy, owner, [self._read_input(Value.get)], {})
         if frame.previous:  # the same input gives another result on a thread with another past
             entry, _ = policies.cache_entry(policies.BY_ARGUMENTS, owner, [entry, frame.previous.get()], {})
-        if hit := journal.request("cache_get", frame.cache_space, entry)[1:]:
+        request, holder = f"{frame.cache_space} {entry} {ttl}", self._steps.holder
+        if frame.cache_policy.key_func is None:
+            holder.reads = holder.reads or Reads(journal)
+            request += frame.digests_here(journal)
+        if hit := journal.request("cache_get", request)[1:]:
+            holder.note_reads(hit[1].decode().split())
             return {name: Value(item, what) for name, item in decode(journal.fetch(hit[0]), what).items()}, True
         writes = self._node.writes(self.name, self._attempts())
-        journal.write("cache_put", frame.cache_space, entry, ttl, journal.stow(encode(unwrap(writes), what)))
+        journal.write("cache_put", request, journal.stow(encode(unwrap(writes), what)))
         return writes, False
 
     def _attempts(self) -> Any:
@@ -146,8 +152,9 @@ class NodeRun:
 
     def _pause(self, seconds: float) -> None:
         holder, deadline = self._steps.holder, time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0 and not holder.error:
-            waiting.pause(min(left, 0.25))
+        with holder.vacated():
+            while (left := deadline - time.monotonic()) > 0 and not holder.error:
+                waiting.pause(min(left, 0.25))
 
     def _count_chunks(self, *, resumed: bool) -> Callable[[], bool]:
         """A started run replays unasked, after a sleep or a worker's death. Its readers must not see a chunk twice."""

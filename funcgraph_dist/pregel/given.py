@@ -11,9 +11,8 @@ from typing import Any, Self
 
 from funcgraph_dist.pregel.config import WITHOUT, for_tasks, is_plain
 from funcgraph_dist.storage.journal import Journal
-from funcgraph_dist.types import CONF, Config
+from funcgraph_dist.types import CONF, Config, is_users_key
 
-_ENGINE_KEYS = {"thread_id", "on_replay_mismatch", "stream_tokens", "journal_ttl", WITHOUT}
 _MOST_NAMED = 20
 
 
@@ -47,7 +46,9 @@ class Given:
     @classmethod
     def of(cls, config: Config, context: Any, coerced: Any) -> Self:
         """`coerced` is what the entrypoint's `context_schema` made of `context`."""
-        offered = [f"configurable.{key}" for key, value in config[CONF].items() if value is not None and _is_own(key)]
+        offered = [
+            f"configurable.{key}" for key, value in config[CONF].items() if value is not None and is_users_key(key)
+        ]
         if context is not None:
             offered = ["context", *(f"context.{key}" for key in _stated(context)), *offered]
         defaults = {f"context.{name}" for name, is_default, _ in _fields(coerced) if is_default}
@@ -93,10 +94,6 @@ def _read(journal: Journal) -> tuple[list[str], dict[str, Any]]:
     record = json.loads(text)
     settings = record["settings"]
     return record["names"], settings | {"metadata": dict(settings.get("metadata", ()))}
-
-
-def _is_own(key: Any) -> bool:
-    return key not in _ENGINE_KEYS and not str(key).startswith(("checkpoint_", "__"))
 
 
 def _stated(context: Any) -> list[str | int]:

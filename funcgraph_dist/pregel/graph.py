@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from funcgraph_dist import waiting
-from funcgraph_dist.calls import registry
+from funcgraph_dist.calls import reads, registry
 from funcgraph_dist.calls.context import find_scope
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.jobs import Job
@@ -91,6 +91,8 @@ class Pregel(Graph, Batches):
             if not (isinstance(self.checkpointer, RedisSaver) and thread_id is not None and own):
                 inherited = for_tasks(merge(caller.frame.config, merged))
                 return Nested(self, input, inherited, context, caller, streaming=streaming)
+            if config and isinstance(config.get(CONF), reads.Watched):  # Nobody watches what that run reads of it.
+                caller.holder.note_reads([CONF, reads.METADATA, reads.THREAD])
         thread = self.thread(merged)
         plan = self.plan(thread, input, self.given(merged, context))
         return invocation.Coordinated(self, thread, plan, durability, streaming=streaming)

@@ -9,6 +9,7 @@ import msgpack
 
 from funcgraph_dist import waiting
 from funcgraph_dist.calls.log import STORED
+from funcgraph_dist.errors import StorageError
 from funcgraph_dist.pregel.closing import interrupts_of
 from funcgraph_dist.storage import events, records
 from funcgraph_dist.storage.events import Event, News
@@ -85,6 +86,11 @@ class Chunks:
                 if spec is None:
                     raise events.too_old(self._journal, event.number - 1)
                 yield from self._of_call(event, Spec.unpack(spec), result or b"")
+            elif event.kind == "gap" and self._kinds & {"custom", "messages"}:
+                raise StorageError(
+                    f"Redis was out of memory, so run {self._journal.run_id} lost chunks here. Raise its maxmemory. "
+                    f"To read what follows, pass after={f'{self._journal.run_id}:{event.number}:0'!r}."
+                )
             elif event.kind in self._kinds or event.kind == "interrupt":
                 yield from self._of_emitted(event)
 

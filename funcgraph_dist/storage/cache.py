@@ -29,7 +29,7 @@ class RedisCache(InSpace):
             return
         link.request()
         for owner in owners:
-            entries = iter(list(_scan(link, link.keys("cache", space), _prefix(owner) + "?" * 32)))
+            entries = iter(list(_scan(link, link.keys("cache", space), _prefix(owner) + "*")))
             while page := list(islice(entries, 250)):
                 link.request(*(("cache_drop", space, entry) for entry in page))
 

@@ -21,6 +21,7 @@ class WorkerView:
     pool: str
     live: bool  # False once it has missed its lease, until another process notices and takes over its calls
     draining: bool
+    stuck: bool  # It has stopped reading or beginning its jobs, so it is given no more.
     queues: list[str]
     tasks: list[str]  # entrypoints too
     slots: dict[str, int]  # by kind: "sync" and "async"
@@ -29,7 +30,7 @@ class WorkerView:
 
     @property
     def status(self) -> str:
-        return "lost" if not self.live else "draining" if self.draining else "live"
+        return "lost" if not self.live else "stuck" if self.stuck else "draining" if self.draining else "live"
 
 
 @dataclass
@@ -55,8 +56,8 @@ class FleetView:
         return [worker for worker in serving if task is None or task in worker.tasks]
 
 
-def read_lane(text: str | bytes) -> dict[str, Any]:
-    lane: dict[str, Any] = json.loads(text[1:] if text[:1] in ("!", b"!") else text)
+def read_lane(text: str) -> dict[str, Any]:
+    lane: dict[str, Any] = json.loads(text.lstrip("!0123456789"))
     return lane
 
 
@@ -75,7 +76,7 @@ def read_workers(reader: Reader) -> FleetView:
     """The fleet, without its queues."""
     keys = reader.keys
     (seconds, micros), (clock, ticked), texts = reader.ask(
-        ["TIME"], ["HMGET", keys("clock"), "lease", "real"], ["HVALS", keys("processes")]
+        ["TIME"], ["HMGET", keys("lease_clock"), "lease", "real"], ["HVALS", keys("processes")]
     )
     now = seconds * 1000 + micros // 1000
     # The lease clock stands still when nobody ticks, which is just what happens when the last worker dies.
@@ -102,7 +103,8 @@ def _worker(record: dict[str, Any], tasks: set[bytes], *, live: bool) -> WorkerV
         format=facts["format"],
         pool=facts["pool"].rpartition(".")[2].replace("pool", "default"),
         live=live,
-        draining=floors.get("sync", 0) > 0 and floors.get("async", 0) > 0,
+        draining=bool(record.get("stopping")),
+        stuck=bool(record.get("stuck") or floors.get("stuck")),
         queues=sorted({pool.partition(":")[2] for pool, kind in pools.items() if kind == "sync"}),
         tasks=sorted(task.decode() for task in tasks),
         slots={kind: slots.get(kind, 0) for kind in ("sync", "async")},
@@ -118,7 +120,7 @@ def _add_backlog(reader: Reader, queues: dict[str, QueueView], now: int) -> None
     for texts in reader.ask(*(["ZRANGE", keys("lanes", pool), 0, -1] for pool in pools)):
         for text in texts:
             with contextlib.suppress(ValueError):  # admission sets such an entry aside
-                lanes[keys("lane", text.decode())] = read_lane(text)
+                lanes[keys("lane", text.decode())] = read_lane(text.decode())
     depths = reader.ask(*(["ZCARD", key] for key in lanes))
     fronts = reader.ask(*(["ZRANGE", key, 0, _FRONT - 1] for key in lanes))
     ids = [id.decode(errors="replace").partition("-") for front in fronts for id in front]

@@ -28,6 +28,7 @@ def add_waits(reader: Reader, run: RunView) -> None:
     fleet = read_workers(reader)
     run.now = fleet.now
     open_children = Counter(call.parent for call in run.calls if call.status in OPEN)
+    stuck = {worker.id for worker in fleet.workers if worker.stuck}
     in_lane = functools.cache(functools.partial(_in_lane, reader, fleet))
 
     def reason(call: Call) -> str | None:
@@ -39,13 +40,15 @@ def add_waits(reader: Reader, run: RunView) -> None:
         if run.record.get("over"):
             return "its cancellation"
         if call.status == "queued":
-            return in_lane(state["lane"], state.get("rank", 0), suspect=state.get("deaths", 0) >= 2)
+            return in_lane(state["lane"], state.get("rank", 0), crowd=state.get("crowd"))
         if call.status == "delayed":
             return "its next attempt" if call.kind == "call" else "the end of a sleep"
         if call.status == "joined":
             return "an identical call that is computing its cache entry"
         if "worker" in state and state["worker"] not in fleet.live:
             return f"another worker to take over from {state.get('host')!r}, which has missed its lease"
+        if state.get("worker") in stuck:
+            return f"the worker {state.get('host')!r}, which is stuck: a task holds the GIL or blocks the event loop"
         return count_of(open_children[call.id], "call") + " that it made" if open_children[call.id] else None
 
     for call in [*run.calls, *filter(None, [run.carrier])]:
@@ -77,7 +80,7 @@ def _of_run(run: RunView, fleet: FleetView, open_children: Counter[str | None]) 
     return reasons or ["its own body, which is running and has no call open"]
 
 
-def _in_lane(reader: Reader, fleet: FleetView, text: str, rank: int, *, suspect: bool) -> str:
+def _in_lane(reader: Reader, fleet: FleetView, text: str, rank: int, *, crowd: int | None) -> str:
     lane = read_lane(text)
     queue, task, kind = lane["queue"], lane["task"], lane["kind"]
     is_local = kind.startswith("local")
@@ -93,8 +96,10 @@ def _in_lane(reader: Reader, fleet: FleetView, text: str, rank: int, *, suspect:
         return f"a new worker on the queue {queue!r}: those that have {task!r} are shutting down"
     if all(f"{lane['depth']} {rank} {task}" in worker.full for worker in takers):
         return f"room on a worker: too many attempts of {short_name(task)} are waiting already. Add workers"
-    if suspect:
-        return "a worker that runs no other call suspected of killing workers"
+    if all(worker.stuck for worker in takers):
+        return f"a worker on the queue {queue!r} that is not stuck: restart {takers[0].name!r}, or add one"
+    if crowd:
+        return f"a worker that runs at most {count_of(crowd - 1, 'other call')}, since workers died while it ran"
     busy, slots = sum(each.busy[kind] for each in takers), sum(each.slots[kind] for each in takers)
     return f"a free slot on the queue {queue!r} ({busy:,} of {slots:,} busy)"
 

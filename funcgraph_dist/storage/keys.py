@@ -2,12 +2,13 @@
 
 from urllib.parse import quote, unquote
 
-FORMAT = 1
+FORMAT = 2
 
 # Each key is "{namespace}:" + its name, and for most ":" + one id. No name holds a colon, so ids can hold anything.
 KEYS = {
     "format": "string: the storage format's version; kept",
-    "clock": "hash: the lease clock, which stands still while nobody reaches Redis; kept",
+    "lease_clock": "hash: the lease clock, which stands still while nobody reaches Redis; kept",
+    "clock": "string, in a namespace that began in format 1: it makes any process of that format fail; kept",
     "stats": "hash: counters for metrics, by task; kept",
     "timers": "zset: what to do, by when; a member goes when it fires",
     "probe": "never exists; deleting it shows whether a server is still the primary",

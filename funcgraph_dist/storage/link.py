@@ -5,6 +5,7 @@ import itertools
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -54,14 +55,29 @@ class Link:
             self.on_tick.append(self._free_expired_keys)
         else:
             connect.check_server(chosen)
-        try:
-            self._lines.writer.exchange(lambda connection: script.run(connection, self.keys.prefix, self._header()))
-        except redis.RedisError as error:
-            raise connect.unusable(chosen, error) from None
+        self._register()
         self.outbox = Outbox(self._apply, self._period, lambda: _notify(self.on_tick), self._give_up)
         self.send = self.outbox.send
         threading.Thread(target=self._write, name="funcgraph-outbox", daemon=True).start()
         threading.Thread(target=self._listen, name="funcgraph-listener", daemon=True).start()
+
+    def _register(self) -> None:
+        """The first batch. It upgrades what an older release stored, once that release's processes have gone."""
+        header = self._header()
+        for tries in itertools.count():
+            try:
+                self._lines.writer.exchange(lambda connection: script.run(connection, self.keys.prefix, header))
+                return
+            except redis.RedisError as error:
+                if not str(error).startswith("OLDER"):
+                    raise connect.unusable(self.settings, error) from None
+            if tries % 150 == 0:
+                logger.warning(
+                    "Processes of an older funcgraph_dist are using the namespace %r, and cannot share it with this "
+                    "version. Waiting for them to stop.",
+                    self.settings.namespace,
+                )
+            time.sleep(0.1)
 
     def part(self, kind: "Callable[[Link], T]") -> T:
         """The one `kind(link)` of this link. State kept this way starts afresh after a fork."""
@@ -119,8 +135,8 @@ class Link:
         self.read(("DBSIZE",))
 
     def _header(self) -> list[Any]:
-        time, _, sequence = self.cursor.partition(b"-")
-        unread = b"%b-%d" % (time, int(sequence) + 1)
+        ms, _, sequence = self.cursor.partition(b"-")
+        unread = b"%b-%d" % (ms, int(sequence) + 1)
         return [self.id, next(self._numbers), int(self.settings.lease_seconds * 1000), unread]
 
     def _write(self) -> None:

@@ -3,9 +3,11 @@
 run               JSON, kept by the scripts: status, thread, owner, counts
 outcome           how the latest leg ended: the output, the error or the questions
 trace             with OpenTelemetry, the span that the run's next leg hangs from
+given             JSON: the names of the context and config that it was given, and the settings that a resume keeps
 progress          the run's input, and then its current checkpoint
 <name>:start      the channels that a nested entrypoint with `checkpointer=True` started from
 <name>:page:<n>   the events that a caller has read from a nested stream, to be read again on replay
+<name>:held       the chunks of a nested body that wait to learn whether it fails
 <name>:of         the record of the entrypoint that such a stream is of
 <scope>.length    how many records a caller has made
 <scope>.<n>       a `Spec`; this field's name is the record's name
@@ -141,7 +143,7 @@ def fault_error(fault: str, task: str) -> FuncgraphError:
     """The error for a call that the scripts settled, without a worker there to raise one."""
     if fault == "lost":
         return WorkerLostError(
-            f"'{task}' was running when three workers died, the last time as the only suspect. "
+            f"'{task}' was running when three or more workers died, the last time alone. "
             "Look in the workers' logs for a crash or a lack of memory; then resume the thread."
         )
     if fault == "unknown":

@@ -20,7 +20,19 @@ from funcgraph_dist.storage import keys
 _SLICE = 2**18
 
 # Lua sees only what was declared above it, so the shared parts are in order of use.
-_SHARED = ("records", "events", "seats", "queue", "cache", "calls", "runs", "threads", "admission", "processes")
+_SHARED = (
+    "records",
+    "events",
+    "seats",
+    "queue",
+    "cache",
+    "calls",
+    "runs",
+    "threads",
+    "admission",
+    "processes",
+    "upgrade",
+)
 
 
 @functools.cache

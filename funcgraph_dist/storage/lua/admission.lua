@@ -49,13 +49,51 @@ local function knows(process_id, task)
   return known[pair]
 end
 
-local function can_take(process, lane)
+local function is_willing(process, lane)
   return process
     and free_slots(process, lane.kind) > 0
     and lane.depth >= (process.floors[lane.kind] or 0)
     and not (process.floors.full and process.floors.full[lane.depth .. ' ' .. (lane.rank or 0) .. ' ' .. lane.task])
-    and not (lane.suspect and (process.suspects or 0) > 0)
     and (lane.private or knows(process.id, lane.task))
+end
+
+-- Whether one more attempt keeps every suspect, this one included, within its crowd.
+local function has_room(process, lane)
+  if not (lane.crowd or process.crowds or process.reserved) then return true end
+  if process.reserved and (lane.crowd or math.huge) > process.reserved then return false end
+  local running = count_running(process)
+  for crowd in pairs(process.crowds or {}) do
+    if running >= tonumber(crowd) then return false end
+  end
+  return running < (lane.crowd or math.huge)
+end
+
+local function can_take(process, lane) return is_willing(process, lane) and has_room(process, lane) end
+
+-- A busy fleet would never be quiet enough for a suspect, so one worker takes nothing else until it is. Its attempts
+-- may last for hours, though, so it holds out for three leases, and then works as usual for as long again.
+local function reserve_worker(candidates, lane)
+  local chosen
+  for at = 1, #candidates, 2 do
+    local process = get_process(candidates[at])
+    if is_willing(process, lane) then
+      if process.reserved then return end
+      if now > (process.reserved_at or 0) + 6 * process.lease then chosen = chosen or process end
+    end
+  end
+  if chosen and count_running(chosen) >= lane.crowd then
+    chosen.reserved, chosen.reserved_at, changed_processes[chosen] = lane.crowd, now, true
+  end
+end
+
+-- The suspect may have gone to another worker, or have been cancelled.
+local function end_reservation(process)
+  if not process.reserved then return end
+  local is_quiet = count_running(process) < process.reserved
+  if is_quiet or now > process.reserved_at + 3 * process.lease then
+    process.reserved, process.freed, changed_processes[process] = nil, true, true
+    if is_quiet then process.reserved_at = nil end
+  end
 end
 
 local function grant(call, lane, process)
@@ -72,9 +110,11 @@ local function grant(call, lane, process)
     end
   end
   local fence = fence_of(call)
-  redis_call('HSET', key('held', process.id), fence, 'r' .. lane.text)
+  process.grants = (process.grants or 0) + 1
+  if process.reserved then process.reserved, process.reserved_at = nil, nil end
+  write_seat(process, fence, true, process.grants, lane)
   local facts = (call.failures or '0') .. (call.retrying and ' 1 ' or ' 0 ') .. run.leg .. ' ' .. (call.first or now_text)
-  send(process.id, 'job', fence, facts, run.thread or '', lane.text, spec)
+  send_about(call, process.id, 'job', fence, facts .. ' ' .. process.grants .. (call.watched and ' 1' or ' 0'), run.thread or '', lane.text, spec)
 end
 
 local function admit(name)
@@ -111,7 +151,10 @@ local function admit(name)
       redis_call('ZREM', key('lane', lane.text), id)
       taken = taken + 1
     end
-    if taken == 0 and #entries > 0 then return false end
+    if taken == 0 and #entries > 0 then
+      if lane.crowd then reserve_worker(free, lane) end
+      return false
+    end
     grants_left = grants_left - taken
     pool.clock = math.max(pool.clock + 1, heads[2] % PRIORITY_BAND)
     relist(lane)
@@ -141,32 +184,37 @@ end
 local function unpark(name)
   local parked = key('parked', name)
   for _ = 1, redis_call('ZCARD', parked) do
-    local lane = get_lane(redis_call('ZRANGE', parked, 0, 0)[1])
-    for _, gate in ipairs(lane.gates) do
+    local text = redis_call('ZRANGE', parked, 0, 0)[1]
+    local readable, lane = pcall(get_lane, text)
+    for _, gate in ipairs(readable and lane.gates or {}) do
       if gate.name == name and math.min(permits_left(gate), rate_left(gate)) <= 0 then return end
     end
-    redis_call('ZREM', parked, lane.text)
-    relist(lane)
-    admit(lane.pool)
+    redis_call('ZREM', parked, text)
+    if readable then
+      relist(lane)
+      admit(lane.pool)
+    else
+      set_aside(text)
+    end
   end
 end
 
 local function admit_all()
-  for name in pairs(opened_gates) do seat_wakers(name) end
+  for name in pairs(opened_gates) do isolate(name, seat_wakers, name) end
   if next(opened_gates) then
     for process in pairs(changed_processes) do publish_slots(process) end
-    for name in pairs(opened_gates) do unpark(name) end
+    for name in pairs(opened_gates) do isolate(name, unpark, name) end
   end
   repeat
     for lane in pairs(unlisted_lanes) do
-      relist(lane)
+      isolate(lane.text, relist, lane)
       unlisted_lanes[lane], stirred_pools[lane.pool] = nil, true
     end
     for process in pairs(changed_processes) do publish_slots(process) end
     local name = next(stirred_pools)
     if name then
       stirred_pools[name] = nil
-      admit(name)
+      isolate(name, admit, name)
     end
   until not name
 end

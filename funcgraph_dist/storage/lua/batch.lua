@@ -9,7 +9,6 @@
 local function register(process_id, lease, unread, is_first_batch)
   me = { id = process_id, lease = lease, pools = {}, slots = {}, busy = {}, floors = {} }
   processes[process_id], changed_processes[me] = me, true
-  redis_call('SET', key('format'), FORMAT, 'NX')
   -- Its inbox goes on from where it has read to, even on a new primary whose clock is behind.
   if not is_first_batch then redis.pcall('XADD', key('inbox', process_id), 'MAXLEN', 0, unread, 'start', '') end
   renew(me)
@@ -32,12 +31,12 @@ local function apply_verbs(args, reply)
 end
 
 local function save_all()
-  save_lengths()
-  for call in pairs(changed_calls) do isolate(call.id, save_call, call) end
+  isolate('lengths', save_lengths)
+  for call in pairs(changed_calls) do call.unsaved = not isolate(call.id, save_call, call) end
   for run in pairs(changed_runs) do isolate(run.id, save_run, run) end
   for process in pairs(changed_processes) do redis_call('HSET', key('processes'), process.id, cjson.encode(process)) end
   for task, of_task in pairs(counters) do
-    for what, amount in pairs(of_task) do redis_call('HINCRBY', key('stats'), what .. ' ' .. task, amount) end
+    for what, amount in pairs(of_task) do redis.pcall('HINCRBY', key('stats'), what .. ' ' .. task, amount) end
   end
 end
 
@@ -50,19 +49,22 @@ local function batch(keys, args, full)
     local latest = tonumber(redis_call('LINDEX', reply_key, 0)) or 0
     if latest >= tonumber(number) then return redis_call('LRANGE', reply_key, 1, -1) end
     if latest + 1 < tonumber(number) then reply[2] = 'gap' end
-    redis_call('DEL', reply_key)
   end
 
   me = get_process(process_id)
   if not me and number == '0' then return reply end
   if not me then
+    if not upgrade_format() then return redis.error_reply('OLDER processes of an older funcgraph_dist are still using it') end
     register(process_id, tonumber(args[3]), unread, number == '1')
     reply[2] = 'new'
   end
+  if number ~= '0' then redis_call('DEL', reply_key) end
   if unread ~= '' then redis_call('XTRIM', key('inbox', process_id), 'MINID', unread) end
   apply_verbs(args, reply)
-  admit_all()
+  -- Whatever goes wrong in admission, the outcomes that the verbs have just recorded must still be saved.
+  isolate('admission', admit_all)
   save_all()
+  deliver_messages()
 
   if soonest_timer then reply[1] = math.max(0, soonest_timer - now) end
   if number ~= '0' and processes[process_id] then redis_call('RPUSH', reply_key, number, unpack(reply)) end

@@ -12,7 +12,8 @@ local function fence_of(call) return call.id .. '#' .. call.attempt end
 
 local function announce(call)
   local outcome = call.outcome or redis_call('HGET', key('journal', call.run.id), call.name .. ':outcome')
-  send(call.waiter, 'outcome', call.id, (call.fault or call.status) .. ' ' .. call.order, outcome)
+  local facts = (call.fault or call.status) .. ' ' .. call.order .. ' ' .. (call.reads or '')
+  send_about(call, call.waiter, 'outcome', call.id, facts, outcome)
 end
 
 local function count_open(call, change)
@@ -30,41 +31,43 @@ local function archive(call, how, payload)
   call.worker, call.host, call.started, call.ended = nil, nil, nil, nil
 end
 
-local function take_from_cache(call)
-  local space, entry = cache_of(call)
-  local payload = cache_get(space, entry, call.run)
-  if not payload then return false end
-  call.cached, call.cache = true, nil
-  settle(call, 'done', payload)
-  return true
+-- Give the call a cached result, or have it wait for an identical call, or else queue it.
+local function look_up(call, at_front)
+  local request = parse_cache(call.cache)
+  local payload, reads = cache_get(request, call.run)
+  if payload then
+    call.cached, call.reads, call.cache, call.flight = true, reads, nil, nil
+    return settle(call, 'done', payload)
+  end
+  call.flight = flight_for(request)
+  if redis_call('RPUSH', flight_key(call), call.id) == 1 then return enqueue(call, at_front) end
+  call.status, changed_calls[call] = 'joined', true
 end
 
 local function begin_call(call)
   count_open(call, 1)
-  if call.cache then
-    if take_from_cache(call) then return end
-    local _, _, _, flight = cache_of(call)
-    if redis_call('RPUSH', flight, call.id) > 1 then
-      call.status, changed_calls[call] = 'joined', true
-      return
-    end
-  end
-  enqueue(call)
+  if call.cache then look_up(call) else enqueue(call) end
 end
 
--- When the call that computes a cache entry settles, those that joined it get the result, or the first takes over.
+-- When the call that computes a cache entry settles, those that joined it look again. If it failed, the first takes over.
 local function leave_flight(call)
-  local space, entry, ttl, flight = cache_of(call)
-  call.cache = nil
+  local flight, request = flight_key(call), parse_cache(call.cache)
+  call.cache, call.flight = nil, nil
   local led = redis_call('LINDEX', flight, 0) == call.id
   redis_call('LREM', flight, 1, call.id)
-  if call.status == 'done' then cache_put(space, entry, call.outcome, ttl, call.run) end
-  while led do
-    local id = redis_call('LINDEX', flight, 0)
-    if not id then return end
-    local waiter = get_call(id)
-    if waiter and waiter.status == 'joined' and not take_from_cache(waiter) then return enqueue(waiter, true) end
+  if call.status == 'done' then cache_put(request, call.outcome, call.reads, call.run) end
+  if not led then return end
+  local ids = redis_call('LRANGE', flight, 0, call.status == 'done' and -1 or 0)
+  while #ids > 0 and call.status ~= 'done' do
+    local waiter = get_call(ids[1])
+    if waiter and waiter.status == 'joined' then return enqueue(waiter, true) end
     redis_call('LPOP', flight)
+    ids = redis_call('LRANGE', flight, 0, 0)
+  end
+  redis_call('DEL', flight)
+  for _, id in ipairs(ids) do
+    local waiter = get_call(id)
+    if waiter and waiter.status == 'joined' then look_up(waiter, true) end
   end
 end
 
@@ -103,16 +106,30 @@ function settle(call, status, outcome, fault)
   call.lane, call.waiter, call.worker, call.retrying, call.stopping = nil, nil, nil, nil, nil
 end
 
--- The attempt ended without an outcome. `blame` is 'died', or 'alone' if it died as its worker's only suspect.
-local function put_back(call, blame)
-  -- A local call lives only in the process that made it; whoever resumes its caller makes it again.
-  if call.stopping or call.run.over or get_lane(call.lane).private then return settle(call, 'cancelled') end
-  if blame then
-    call.deaths = (call.deaths or 0) + 1
-    count(get_lane(call.lane).task, 'takeover')
-    if blame == 'alone' then return settle(call, 'failed', nil, 'lost') end
+-- Count a worker's death against a call that was one of `running` attempts there. Returns whether it is to blame.
+--
+-- Only a call that dies alone is blamed, and not before its third death. From the second on, each death halves the
+-- crowd that it may run in, which soon parts a call that kills from its neighbours, and barely slows the others.
+local function count_death(call, running)
+  call.deaths = (call.deaths or 0) + 1
+  if running == 1 then return call.deaths >= 3 end
+  if call.deaths >= 2 then call.crowd = math.min(call.crowd or running, math.ceil(running / 2)) end
+  return false
+end
+
+-- The attempt ended without an outcome. `how` is 'lost' if its process died, and else 'returned'. With `running`, the
+-- death counts against the call.
+local function put_back(call, how, running)
+  if call.stopping or call.run.over then return settle(call, 'cancelled') end
+  local lane = get_lane(call.lane)
+  if how == 'lost' then count(lane.task, 'takeover') end
+  if running and count_death(call, running) then
+    call.blamed_in = call.run.leg
+    return settle(call, 'failed', nil, 'lost')
   end
-  archive(call, blame and 'lost' or 'returned')
+  -- A local call lives only in the process that made it; whoever resumes its caller makes it again.
+  if lane.private then return settle(call, 'cancelled') end
+  archive(call, how)
   call.retrying = nil
   enqueue(call, true)
 end

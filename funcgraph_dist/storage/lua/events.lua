@@ -2,17 +2,30 @@
 
 local MOST_EVENTS = 1000000
 
--- A process that was reaped has no inbox. It audits its calls when it comes back, so it misses nothing.
+-- A message leaves only when the batch has saved its records, so that nobody hears of what Redis does not hold.
 local function send(process_id, kind, subject, a, b, c, d)
   if not process_id then return end
-  if reachable[process_id] == nil then
-    reachable[process_id] = processes[process_id] or redis_call('HEXISTS', key('processes'), process_id) == 1
-  end
-  if not reachable[process_id] then return end
-  if c then
-    redis_call('XADD', key('inbox', process_id), '*', kind, subject, a, b, c, d)
-  else
-    redis_call('XADD', key('inbox', process_id), '*', kind, subject, a or '', b or '')
+  messages[#messages + 1] = { process_id, kind, subject, a or '', b or '', c, d }
+end
+
+-- Tell of a call's new state, unless it turns out that the call cannot be saved.
+local function send_about(call, ...)
+  local count_before = #messages
+  send(...)
+  if #messages > count_before then messages[#messages].call = call end
+end
+
+-- A process that was reaped has no inbox. It audits its calls when it comes back, so it misses nothing.
+local function deliver_messages()
+  local reachable = {}
+  for _, message in ipairs(messages) do
+    local id = message[1]
+    if reachable[id] == nil then
+      reachable[id] = processes[id] or redis_call('HEXISTS', key('processes'), id) == 1
+    end
+    if reachable[id] and not (message.call and message.call.unsaved) then
+      redis.pcall('XADD', key('inbox', id), '*', unpack(message, 2, message[6] and 7 or 5))
+    end
   end
 end
 

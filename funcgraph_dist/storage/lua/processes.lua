@@ -6,9 +6,9 @@ local COORDINATOR_GRACE, SPACE_GRACE = 2, 7
 -- The lease clock follows Redis's, but a stretch in which nobody ticked counts for less than a third of a lease.
 -- So after an outage, however long, everyone has time to renew.
 local function lease_clock()
-  local clock = redis_call('HMGET', key('clock'), 'lease', 'real')
+  local clock = redis_call('HMGET', key('lease_clock'), 'lease', 'real')
   local value = (tonumber(clock[1]) or 0) + math.max(0, math.min(now - (tonumber(clock[2]) or now), math.floor(me.lease * 0.3)))
-  redis_call('HSET', key('clock'), 'lease', value, 'real', now)
+  redis_call('HSET', key('lease_clock'), 'lease', value, 'real', now)
   return value
 end
 
@@ -29,17 +29,14 @@ local function leave_pool(process, pool)
   process.pools[pool], changed_processes[process] = nil, true
 end
 
--- Free the seat of an attempt that will report nothing, and queue its call again.
-local function take_back(process, fence, blame)
-  release(process, fence)
+-- Free the seat of an attempt that will report nothing, and queue its call again. For a death, `running` is how many
+-- attempts the process was running. It counts against none that was waiting, nor if the worker had been told to stop.
+local function take_back(process, fence, running)
+  local is_suspect = release(process, fence) and process.worker and not process.stopping
   local call = get_call(string.match(fence, '^[^#]*'))
-  if call and call.status == 'running' and fence_of(call) == fence then isolate(fence, put_back, call, blame) end
-end
-
--- A call that has died twice is a suspect, and a worker runs one suspect at a time. So the call that is blamed for a
--- third death is the one that caused it, and not one that shared its worker.
-local function blame_for(process, seat)
-  return string.sub(seat, 1, 2) == 'r!' and process.suspects == 1 and 'alone' or 'died'
+  if call and call.status == 'running' and fence_of(call) == fence then
+    isolate(fence, put_back, call, running and 'lost' or 'returned', is_suspect and running)
+  end
 end
 
 function timer_actions.sweep(process_id)
@@ -51,9 +48,8 @@ end
 
 local function reap(process)
   local id = process.id
-  local held, blames = redis_call('HGETALL', key('held', id)), {}
-  for at = 1, #held, 2 do blames[held[at]] = blame_for(process, held[at + 1]) end
-  for fence, blame in pairs(blames) do take_back(process, fence, blame) end
+  local running = count_running(process)
+  for _, fence in ipairs(redis_call('HKEYS', key('held', id))) do take_back(process, fence, running) end
   for pool, kind in pairs(process.pools) do
     leave_pool(process, pool)
     if string.sub(kind, 1, 5) == 'local' then
@@ -68,13 +64,12 @@ local function reap(process)
   end
   for _, run_id in ipairs(redis_call('SMEMBERS', key('owns', id))) do
     local run = get_run(run_id)
-    if run and run.thread then set_status(run, 'abandoned') elseif run then cancel_run(run) end
-    if run and run.keep then set_timer('thread', run.thread, now + run.keep) end
+    if run and run.thread then abandon_run(run) elseif run then cancel_run(run) end
   end
   redis_call('UNLINK', key('inbox', id), key('held', id), key('knows', id), key('owns', id))
   redis_call('HDEL', key('processes'), id)
   redis_call('ZREM', key('leases'), id)
-  processes[id], reachable[id], changed_processes[process] = false, false, nil
+  processes[id], changed_processes[process] = false, nil
   set_timer('sweep', id, now + SPACE_GRACE * process.lease)
 end
 
@@ -104,8 +99,8 @@ end
 
 -- Fail the calls of tasks that the queue's workers have not known for half a lease, which lets a deploy roll.
 local function fail_strays(clock)
-  if clock < (tonumber(redis_call('HGET', key('clock'), 'survey')) or 0) then return end
-  redis_call('HSET', key('clock'), 'survey', clock + math.min(500, math.floor(me.lease / 10)))
+  if clock < (tonumber(redis_call('HGET', key('lease_clock'), 'survey')) or 0) then return end
+  redis_call('HSET', key('lease_clock'), 'survey', clock + math.min(500, math.floor(me.lease / 10)))
   local strays = {}
   for _, pool in ipairs(redis_call('HKEYS', key('pools'))) do
     for _, text in ipairs(redis_call('ZRANGE', key('lanes', pool), 0, 49)) do

@@ -7,7 +7,7 @@ local PRIORITY_BAND, STRIDE, CHILD_STRIDE = 2 ^ 44, 64, 4
 
 local function lane_of(call)
   local text = call.rank and '{"rank":' .. call.rank .. ',' .. string.sub(call.lane, 2) or call.lane
-  return get_lane((call.deaths or 0) >= 2 and '!' .. text or text)
+  return get_lane(call.crowd and '!' .. call.crowd .. text or text)
 end
 
 local function first_turn(lane)
@@ -78,7 +78,9 @@ local function set_aside(entry)
   redis_call('EXPIRE', key('garbage'), 86400)
 end
 
--- Work on one entry that may be corrupt, without letting it stop the rest.
+-- Work on one entry that may be corrupt, without letting it stop the rest. Returns whether that worked.
 local function isolate(entry, action, ...)
-  if not pcall(action, ...) then set_aside(entry) end
+  local worked = pcall(action, ...)
+  if not worked then set_aside(entry) end
+  return worked
 end

@@ -79,6 +79,13 @@ local function dismiss_coordinator(run, reason)
   if carrier and OPEN[carrier.status] then cancel_call(carrier) end
 end
 
+-- The ttl of a graph's node is only for when it is done: LangGraph may resume it from any other status.
+local function expire_thread(run)
+  local life = run.status ~= 'paused' and run.ttl
+  if run.relay and run.status ~= 'done' then life = run.keep end
+  if life then set_timer('thread', run.thread, now + life) end
+end
+
 function end_run(run, status, fault)
   set_status(run, status)
   set_owner(run, nil)
@@ -86,8 +93,13 @@ function end_run(run, status, fault)
   log(run, 'end', status)
   wake(run, 'awaiters')
   if status == 'done' or status == 'cancelled' or not run.thread then forbid(run) end
-  local life = status ~= 'done' and run.keep or status ~= 'paused' and run.ttl
-  if life then set_timer('thread', run.thread, now + life) end
+  expire_thread(run)
+end
+
+-- Its coordinator is gone. If that was only frozen and comes back, `pass` undoes this.
+local function abandon_run(run)
+  set_status(run, 'abandoned')
+  expire_thread(run)
 end
 
 local function cancel_run(run)
@@ -143,9 +155,10 @@ local function save_run(run)
   end
   if logged_runs[run] then wake(run, 'followers') end
   redis_call('HSET', key('journal', run.id), 'run', cjson.encode(run))
-  if ACTIVE[run.status] then return end
-  -- Calls that outlive a failed body may still need the context.
+  if run.status == 'running' or run.status == 'sleeping' then return end
+  -- Calls that outlive their body may still need the context.
   if run.open == 0 or run.over then redis_call('DEL', key('secrets', run.id)) end
+  if run.status == 'abandoned' then return end
   if run.events then redis_call('PEXPIREAT', key('events', run.id), run.ended + KEEP_EVENTS) end
   if not run.thread then
     local expiry = run.ended + (run.events and KEEP_EVENTS or KEEP_UNSAVED)

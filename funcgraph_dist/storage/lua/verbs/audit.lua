@@ -1,12 +1,17 @@
 -- audit: check on a call that the sender has waited a while for, and repair what Redis or a person has dropped.
 --
 -- ARGV   the call's id, the order of an outcome of it that the sender has had already
--- It answers with messages: the outcome again, 'missing', 'repaired' (so others may need it too), or 'unserved'.
+-- It answers with messages: the outcome again, 'missing', 'repaired' (so others may need it too), 'unserved' or 'stuck'.
+
+local function is_stuck(process_id)
+  local process = get_process(process_id)
+  return process and (process.stuck or process.floors.stuck)
+end
 
 local function audit(id, had)
   local call = assert(get_call(id))
   if call.status == 'joined' then -- it waits for another call, which may have no caller left to audit it
-    call = assert(get_call(redis_call('LINDEX', select(4, cache_of(call)), 0)))
+    call = assert(get_call(redis_call('LINDEX', flight_key(call), 0)))
   end
   if not OPEN[call.status] then
     if is_carrier(call) then return end
@@ -23,11 +28,16 @@ local function audit(id, had)
       send(me.id, 'audited', id, 'repaired')
     elseif not lane.private and redis_call('EXISTS', key('serving', lane.queue)) == 0 then
       send(me.id, 'audited', id, 'unserved', lane.queue)
+    elseif not lane.private then
+      local worker_id = redis_call('SRANDMEMBER', key('serving', lane.queue))
+      if is_stuck(worker_id) then send(me.id, 'audited', id, 'stuck', get_process(worker_id).name) end
     end
   elseif call.status == 'delayed' and not is_carrier(call) then
     set_timer('call', call.id, call.due + 0)
   elseif call.status == 'running' and redis_call('HEXISTS', key('held', call.worker), fence_of(call)) == 0 then
-    put_back(call)
+    put_back(call, 'returned')
+  elseif call.status == 'running' and is_stuck(call.worker) then
+    send(me.id, 'audited', id, 'stuck', call.host)
   end
 end
 

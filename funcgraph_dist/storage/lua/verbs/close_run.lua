@@ -13,7 +13,7 @@ verbs.close_run = fenced(function(run, _, status, outcome, pending, sleeps)
   local carrier = carrier_of(run)
   if status == 'sleeping' then
     archive(carrier, 'slept')
-    carrier.status, carrier.deaths, changed_calls[carrier] = 'delayed', nil, true
+    carrier.status, carrier.deaths, carrier.crowd, changed_calls[carrier] = 'delayed', nil, nil, true
     set_status(run, status)
     for name in string.gmatch(sleeps, '%S+') do
       local sleep = get_call(run.id .. '-' .. name)

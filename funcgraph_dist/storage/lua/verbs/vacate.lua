@@ -5,20 +5,20 @@
 
 function verbs.set_floors(floors)
   me.floors, me.freed, changed_processes[me] = floors ~= '' and cjson.decode(floors) or {}, true, true
+  me.stopping = me.stopping or me.floors.stopping
 end
 
 function verbs.vacate(fence, floors)
   verbs.set_floors(floors)
-  local seat = redis_call('HGET', key('held', me.id), fence)
-  if not seat then return end
-  local lane = get_lane(string.sub(seat, 2))
-  if string.sub(seat, 1, 1) == 'w' then
+  local is_running, number, lane = read_seat(me, fence)
+  if not lane then return end
+  if not is_running then
     -- It waits again before its permit has come back. Given one now, it would keep it from its child.
     for _, gate in ipairs(lane.gates) do redis_call('LREM', key('wakers', gate.name), 0, me.id .. ' ' .. fence) end
     return
   end
   occupy(me, lane, -1)
-  redis_call('HSET', key('held', me.id), fence, 'w' .. string.sub(seat, 2))
+  write_seat(me, fence, false, number, lane)
 end
 
 function verbs.reseat(fence, floors)

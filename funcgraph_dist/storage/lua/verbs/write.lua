@@ -27,8 +27,18 @@ verbs.put_checkpoint = fenced(function(run, _, number, value)
   redis_call('HSET', key('thread', run.thread), number, value, 'head', number, 'count', number + 1)
 end)
 
-verbs.emit = fenced(function(run, _, kind, subject, payload)
-  if run.relay and (kind == 'custom' or kind == 'messages') then send(run.owner, 'chunk', run.id, kind, payload) end
+-- emit: log an event. A full Redis takes no chunk: its writer is stopped, and readers are told of the gap, once a leg.
+--
+-- ARGV   fence, the stream's mode, the superstep, the payload; for a large chunk, also its reference and its value
+verbs.emit = fenced(function(run, fence, kind, subject, payload, reference, value)
+  local is_chunk = kind == 'custom' or kind == 'messages'
+  if is_chunk and out_of_memory then
+    if run.gap_in ~= run.leg then log(run, 'gap', '') end
+    run.gap_in = run.leg
+    return send(me.id, 'stop', fence, 'full')
+  end
+  if reference then redis_call('HSETNX', blobs_key(run), reference, value) end
+  if run.relay and is_chunk then send(run.owner, 'chunk', run.id, kind, payload) end
   log(run, kind, subject, payload)
 end)
 
