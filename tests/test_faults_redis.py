@@ -279,8 +279,7 @@ def test_a_full_redis_refuses_new_work_keeps_results_and_lets_the_run_resume(fle
     assert "Frequent restarts" not in newcomer.output()
 
 
-def test_a_batch_that_broke_off_is_not_sent_again(fleet, log, caplog):
+def test_a_corrupt_counter_fails_no_call(fleet, log):
     fleet.redis.client.hset(key(fleet, "stats"), "done tests.flows.faults.locally", "not a number")
-    later(outcomes.invoke, [(faults.locally, log)]).exception(PATIENCE)
-    assert "A batch of writes to Redis failed" in caplog.text
+    assert later(outcomes.invoke, [(faults.locally, log)]).result(PATIENCE) == [None]
     assert log.lines() == ["ran"]

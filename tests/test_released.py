@@ -7,7 +7,8 @@ from langgraph.types import Command as GraphCommand
 from funcgraph_dist import Command, list_runs
 from tests import release
 from tests import released_flows as flows
-from tests.harness import run_python, wait_for
+from tests.flows.faults import later
+from tests.harness import PATIENCE, run_python, wait_for
 from tests.released_flows import LARGE, Receipt, on
 
 INCLUDE = ["tests.released_flows"]
@@ -15,7 +16,7 @@ INCLUDE = ["tests.released_flows"]
 
 def test_format_1_is_carried_on(fleet, log, tmp_path, monkeypatch):
     monkeypatch.setenv("LOG", log.path)
-    old = release.check_out(release.FORMAT_1, tmp_path)
+    client, old = fleet.redis.client, release.check_out(release.FORMAT_1, tmp_path)
     worker = fleet.start_worker(include=INCLUDE, env=old)
     program = "import funcgraph_dist, tests.released_flows as f; print(funcgraph_dist.__file__); f.store_everything()"
     assert run_python(program, env=old).startswith(str(tmp_path))
@@ -42,6 +43,7 @@ def test_format_1_is_carried_on(fleet, log, tmp_path, monkeypatch):
     assert flows.chats.invoke(Command(resume="no"), on("chat")) == ["hello", "reply 1"]
     assert flows.remembers.invoke("four", on("history")) == ["one", LARGE, "three", "four"]
     assert flows.caches.invoke("cached", on("cached again")) == ((1, ""), (1, LARGE))
+    assert flows.caches.invoke("cached", on("cached for one"), context="ann") == ((2, ""), (2, LARGE))
     assert flows.fails.invoke(None, on("failed")) == (Receipt("failed paid"), "failed")
     assert flows.graph.invoke(GraphCommand(resume="second"), on("graph")) == {
         "turns": [LARGE, "first", "again", "second"]
@@ -52,7 +54,23 @@ def test_format_1_is_carried_on(fleet, log, tmp_path, monkeypatch):
     assert flows.retries.attach(on("retried")).result(30) == "retried"
     assert flows.sleeps.attach(on("sleeps 6")).result(30) == Receipt("slept 6")
     wait_for(lambda: flows.is_abandoned.attach(on("abandoned")).status == "abandoned")
+    wait_for(lambda: not any(b"sk-abandoned" in b"".join(client.hvals(key)) for key in client.keys("*:secrets:*")))
     context = {"key": "sk-abandoned"}
     assert flows.is_abandoned.invoke(None, on("abandoned"), context=context) == Receipt("abandoned")
     repeated = {line for line, times in Counter(log.lines()).items() if times > 1}
-    assert repeated == {"failed", "cut off", "retried", "abandoned leg"}
+    assert repeated == {"failed", "cut off", "retried", "abandoned leg", "cached", "cached large"}
+
+
+def test_a_new_process_waits_for_the_old_ones_and_one_that_thaws_later_changes_nothing(
+    fleet, log, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv("LOG", log.path)
+    old = fleet.start_worker(include=INCLUDE, env=release.check_out(release.FORMAT_1, tmp_path))
+    run = later(flows.remembers.invoke, "one", on("history"))
+    wait_for(lambda: "Waiting for them to stop" in caplog.text)
+    assert not run.done()
+    old.freeze()
+    assert run.result(PATIENCE) == ["one"]
+    old.thaw()
+    wait_for(lambda: "WRONGTYPE" in old.output())
+    assert old.record() is None

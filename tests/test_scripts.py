@@ -106,7 +106,15 @@ def test_a_worker_refuses_a_script_that_runs_its_workflow_on_import(fleet):
         assert "while a worker was importing 'app'. Put the code that runs it under `if __name__" in worker.output()
 
 
-@pytest.mark.parametrize("run", ["flow.invoke(0)", "asyncio.run(flow.ainvoke(0))", "flow.batch([0, 1])"])
+@pytest.mark.parametrize(
+    "run",
+    [
+        "flow.invoke(0)",
+        "asyncio.run(flow.ainvoke(0))",
+        "flow.batch([0, 1])",
+        "entrypoint()(lambda _: stuck_async().result()).invoke(0)",
+    ],
+)
 def test_ctrl_c_ends_an_embedded_program_whose_task_never_returns(spawn, run):
     program = spawn(f"""
         import asyncio, signal, threading
@@ -116,6 +124,11 @@ def test_ctrl_c_ends_an_embedded_program_whose_task_never_returns(spawn, run):
         def stuck():
             print("stuck")
             threading.Event().wait()
+
+        @task
+        async def stuck_async():
+            print("stuck")
+            await asyncio.Event().wait()
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
         flow = entrypoint()(lambda _: stuck().result())

@@ -28,7 +28,7 @@ LOSSES = [
     r"RunCancelledError: .*replaced by new input",
 ]
 ENGINE_FAILURES = re.compile(r".*(?:could not apply|background step failed|batch of writes to Redis failed).*")
-KEPT_KEYS = re.compile(r"format|clock|stats|pools|processes|leases|(serving|free):.*|celery.*_kombu\.binding.*")
+KEPT_KEYS = re.compile(r"format|lease_clock|stats|pools|processes|leases|(serving|free):.*|celery.*_kombu\.binding.*")
 
 
 @dataclass

@@ -38,6 +38,13 @@ def terminate_worker(rig, worker, chance):
     rig.retire(worker).terminate(wait=False)
 
 
+@fault(3, "worker")
+def terminate_then_kill_worker(rig, worker, chance):
+    rig.retire(worker).terminate(wait=False)
+    yield chance.uniform(0, 0.5) * LEASE
+    worker.kill()
+
+
 @fault(12, "worker")
 def freeze_worker(rig, worker, chance):
     worker.signal(signal.SIGSTOP)
@@ -94,6 +101,11 @@ def cut_connections(rig, server, chance):
     server.client.client_kill_filter(_type="normal", skipme=True)
 
 
+@fault(2)
+def leave_connections_half_open(rig, _, chance):
+    rig.proxy.freeze()
+
+
 @fault(12)
 def lose_replies(rig, _, chance):
     rig.replies_to_lose = chance.randint(1, 12)
@@ -112,7 +124,7 @@ def add_garbage(rig, server, chance):
         client.eval(
             "if redis.call('EXISTS', KEYS[1]) == 1 then redis.call('ZADD', KEYS[1], 0, ARGV[1]) end", 1, lane, junk
         )
-    for name in (f"{PREFIX}lanes:sync:celery", f"{PREFIX}timers"):
+    for name in (f"{PREFIX}lanes:sync:celery", f"{PREFIX}timers", *client.keys(f"{PREFIX}parked:*")):
         client.zadd(name, {junk: 0})
     for inbox in client.keys(f"{PREFIX}inbox:*"):
         client.xadd(inbox, {chance.choice([b"job", b"outcome", b"junk"]): junk}, nomkstream=True)

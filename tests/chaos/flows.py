@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import time
+from contextvars import ContextVar
 
 from funcgraph_dist import (
     CachePolicy,
@@ -23,18 +24,25 @@ from funcgraph_dist import (
     sleep,
     task,
 )
+from funcgraph_dist.calls import hooks
+from funcgraph_dist.calls.context import find_scope
 from tests.chaos import terms
 from tests.chaos.notes import note
 
 saver, cache = RedisSaver(), RedisCache()
 flow = entrypoint(checkpointer=saver, cache=cache)
 
+# A parent signs its child's record, and not its arguments, since those must be the same on a replay.
+signature = ContextVar("signature", default={})  # noqa: B039
+hooks.describe_call.append(signature.get)
+
 
 class Attempt(contextlib.AbstractContextManager):
     def __init__(self, step):
         info = get_runtime().execution_info
         self.id, self.tries = secrets.token_hex(13), info.node_attempt
-        note("start", attempt=self.id, call=info.task_id, run=info.run_id, thread=info.thread_id, step=step)
+        thread = find_scope().frame.thread_id  # A cached task that read this the public way would not be shared.
+        note("start", attempt=self.id, call=info.task_id, run=info.run_id, thread=thread, step=step)
 
     def __exit__(self, *_):
         note("end", attempt=self.id)
@@ -63,7 +71,7 @@ def work(step, n, seconds=0.02):
 
 
 @task
-def square(step, n, seconds=0.02, parent=None):
+def square(step, n, seconds=0.02):
     return work(step, n, seconds)
 
 
@@ -101,6 +109,12 @@ def cached(n):
     return work(f"cached {n}", n, 0.2)
 
 
+@task(cache_policy=CachePolicy())
+def personal(runtime):
+    """Every caller gives it the same arguments."""
+    return work(f"cached for {runtime.context}", runtime.context, 0.2)
+
+
 @task(retry_policy=RetryPolicy(initial_interval=0.2, jitter=False))
 def flaky(n):
     with Attempt(f"flaky {n}") as attempt:
@@ -113,7 +127,9 @@ def flaky(n):
 def tree(step, n, depth):
     with Attempt(step) as attempt:
         time.sleep(0.05)
-        leaf = square(f"{step} leaf", n, parent=attempt.sign("child"))
+        signature.set({"parent": attempt.sign("child")})
+        leaf = square(f"{step} leaf", n)
+        signature.set({})
         return attempt.result(total([leaf, *(tree(f"{step}.{i}", n, depth - 1) for i in range(2) if depth)]))
 
 
@@ -185,6 +201,20 @@ def shared(n):
 @flow
 def questions(n):
     return total([square("before", n)]) + interrupt(n) + total([ask(1), ask(2), square("beside", n)])
+
+
+@flow
+def tenants(n):
+    return entrypoint()(lambda _: total([personal()])).invoke(0, context=n % 3)
+
+
+@flow
+def swallows(n):
+    try:
+        answer = interrupt(n)
+    except BaseException:
+        answer = 0
+    return total([square("answered", answer)])
 
 
 @flow

@@ -6,7 +6,6 @@ LEASE = 1.0
 SEATS = 2
 RATE, PER = 5, 1.0
 
-# 32 hex digits, which replay takes for a value that the caller made up, so a token can be an argument too.
 TOKEN = re.compile(rb"c4a05[0-9a-f]{26}[0-3]")
 _SIGNED = ("result", "first chunk", "last chunk", "child")
 
@@ -40,6 +39,8 @@ RIGHT_VALUE = {
     "retries": lambda n: _squares(n, 2),
     "shared": lambda n: _squares(n, 2),
     "questions": lambda n: 2 * n * n + answer(n) + answer(1) + answer(2),
+    "tenants": lambda n: (n % 3) ** 2,
+    "swallows": lambda n: answer(n) ** 2,
     "nap": lambda n: 2 * n * n,
     "limited": lambda n: 2 * _squares(n, 4),
     "talk": lambda n: n + 6,

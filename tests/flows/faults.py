@@ -8,12 +8,15 @@ import time
 
 from funcgraph_dist import (
     CachePolicy,
+    Limit,
     RedisCache,
     RedisSaver,
     RetryPolicy,
+    WorkerLostError,
     entrypoint,
     get_runtime,
     get_stream_writer,
+    sleep,
     task,
     waiting,
 )
@@ -36,6 +39,12 @@ def start_worker(fleet, *args, **options):
 
 def start_two_workers(fleet, *args):
     return fleet.start_workers(2, "--without-mingle", *args, include=[__name__])
+
+
+def serve_also(worker, queue):
+    from funcgraph_dist.fleet import app
+
+    app.control.add_consumer(queue, destination=[worker.name])
 
 
 def worker_of(fleet, log, name):
@@ -64,7 +73,7 @@ def wait_leases(fleet, count):
     """Wait until the clock that leases follow has moved on by that many."""
 
     def clock():
-        return int(fleet.redis.client.hget(key(fleet, "clock"), "lease") or 0)
+        return int(fleet.redis.client.hget(key(fleet, "lease_clock"), "lease") or 0)
 
     end = clock() + count * fleet.lease_seconds * 1000
     wait_for(lambda: clock() >= end, what=f"{count} leases to pass")
@@ -166,6 +175,121 @@ def kill_own_process(log, beside=None):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@task
+def convert(log, number, kills):
+    log.add(f"convert {number}")
+    time.sleep(0.05 if kills else 0.2)
+    if kills:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return number
+
+
+@task(local=True)
+def kill_own_process_locally(log):
+    time.sleep(0.1)  # so that its caller is waiting by then
+    kill_own_process.func(log)
+
+
+@task
+def call_a_killer(log, local):
+    return (kill_own_process_locally if local else kill_own_process)(log).result()
+
+
+@entrypoint(checkpointer=RedisSaver())
+def survives_a_killer(args):
+    try:
+        return call_a_killer(*args).result()
+    except WorkerLostError:
+        return "WorkerLostError"
+
+
+@task
+def ends_at_its_fourth_start(log, holds_the_gil):
+    if log.add("long") < 4:
+        (ctypes.PyDLL(None).sleep if holds_the_gil else time.sleep)(600)
+        ctypes.PyDLL(None).sleep(600)  # a signal ends the first
+    return "ended"
+
+
+@task(queue="rare")
+def rare(log, name):
+    return step.func(log, name, "go")
+
+
+@entrypoint(checkpointer=RedisSaver())
+def keeps_busy(log):
+    while not log.count("enough"):
+        for each in [brief_step(log, "busy") for _ in range(8)]:
+            each.result()
+
+
+@task
+async def async_step(log, name):
+    return step.func(log, name)
+
+
+@task
+async def block_the_loop(log, seconds):
+    begin(log, "gil")
+    time.sleep(seconds)
+    return "gil"
+
+
+@entrypoint(checkpointer=RedisSaver(), retry_policy=RetryPolicy(initial_interval=3600, max_interval=3600))
+def retried_in_an_hour(log):
+    log.add("tried")
+    raise ConnectionError
+
+
+@task
+def naps(log, seconds):
+    step(log, "before").result()
+    sleep(seconds).result()
+    return step(log, "after").result()
+
+
+@task
+async def async_naps(log, seconds):
+    await step(log, "before")
+    await sleep(seconds)
+    return await step(log, "after")
+
+
+@task
+def waits_for_a_nap(log, seconds):
+    return async_naps(log, seconds).result()
+
+
+@task
+def size_of_context(runtime):
+    return len(runtime.context)
+
+
+@task
+def read_context(runtime):
+    return runtime.context
+
+
+def invoke_with_a_secret(log, thread, ttl):
+    @entrypoint(checkpointer=RedisSaver(ttl=ttl))
+    def flow(_):
+        step(log, "first", "go").result()
+        return read_context().result()
+
+    return flow.invoke(0, thread, context="sk-secret")
+
+
+@task(limit=Limit("one", concurrency=1))
+def limited(log):
+    return log.add("limited")
+
+
+@task
+def chatter(count, size, writer):
+    for number in range(count):
+        writer(f"{number:{size}}")
+
+
 class Unusual(BaseException):
     pass
 
@@ -233,3 +357,9 @@ def outcomes(calls):
     """Makes the calls at once, and gives the result or the error of each."""
     futures = [function(*args) for function, *args in calls]
     return [future.exception() or future.result() for future in futures]
+
+
+@entrypoint(checkpointer=RedisSaver())
+def durable_outcomes(calls):
+    """The same, for tasks that are given by name."""
+    return outcomes.function.func([(globals()[name], *args) for name, *args in calls])
