@@ -7,7 +7,6 @@ import wrapt
 
 from funcgraph_dist.calls import dispatch
 from funcgraph_dist.calls.context import get_config, get_runtime, get_store, get_stream_writer, interrupt, sleep
-from funcgraph_dist.calls.futures import SyncAsyncFuture
 from funcgraph_dist.codec import register_type
 from funcgraph_dist.errors import (
     EmptyInputError,
@@ -26,16 +25,17 @@ from funcgraph_dist.errors import (
 )
 from funcgraph_dist.func.entrypoint import entrypoint
 from funcgraph_dist.func.task import task
+from funcgraph_dist.futures.future import SyncAsyncFuture
 from funcgraph_dist.pregel.channels import EphemeralValue, LastValue
-from funcgraph_dist.pregel.graph import Pregel
 from funcgraph_dist.pregel.nodes import ChannelWrite, ChannelWriteEntry, PregelNode
-from funcgraph_dist.pregel.runs import Run
+from funcgraph_dist.runs.graph import Pregel
+from funcgraph_dist.runs.started import Run
 from funcgraph_dist.settings import configure
 from funcgraph_dist.storage.cache import InMemoryCache, RedisCache
-from funcgraph_dist.storage.index import RunInfo, RunPage, alist_runs, list_runs
-from funcgraph_dist.storage.items import Item, SearchItem
+from funcgraph_dist.storage.run_index import RunInfo, RunPage, alist_runs, list_runs
 from funcgraph_dist.storage.saver import InMemorySaver, MemorySaver, RedisSaver
-from funcgraph_dist.storage.store import BaseStore, InMemoryStore, RedisStore
+from funcgraph_dist.storage.store.items import Item, SearchItem
+from funcgraph_dist.storage.store.store import BaseStore, InMemoryStore, RedisStore
 from funcgraph_dist.types import (
     END,
     PREVIOUS,

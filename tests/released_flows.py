@@ -103,6 +103,18 @@ def pauses(label):
     return pay(label, LARGE).result(), confirm(f"{label} nested").result()
 
 
+@task
+def look_up(key):
+    return store.get(("users", "7"), key)
+
+
+@durable
+def keeps_an_item(key):
+    item = look_up(key).result()
+    interrupt(item)
+    return item.value
+
+
 @durable
 def chats(text):
     messages = add_messages([], [HumanMessage(text)])
@@ -181,6 +193,7 @@ def store_everything():
     caches.invoke("cached", on("cached"))
     store.put(("users", "7"), "small", {"receipt": Receipt("kept")})
     store.put(("users", "7"), "large", {"text": LARGE}, ttl=60)
+    keeps_an_item.invoke("small", on("item"))
     graph.invoke({"turns": [LARGE]}, on("graph"))
     graph.invoke(Command(resume="first"), on("graph"))
     graph.invoke({"turns": ["again"]}, on("graph"))

@@ -116,3 +116,10 @@ def test_clearing_a_tasks_cache_forgets_every_users_result(distributed, log):
     tasks.read.clear_cache(RedisCache())
     as_user(reads, "ann", log, "context")
     assert log.count("ran") == 2
+
+
+def test_a_result_whose_reads_span_a_resume_goes_to_nobody_else(distributed, log):
+    thread = new_thread(user="ann")
+    reads.invoke((log, "after a pause"), thread, context={"user": "ann"})
+    assert reads.invoke(Command(resume=True), thread, context={"user": "bob"}) == "ann"
+    assert as_user(reads, "bob", log, "after a pause") == "bob"

@@ -20,7 +20,9 @@ def test_the_promises_hold_through_random_faults(tmp_path):
 
 def test_the_checker_fails_without_the_attempt_check(tmp_path):
     engine = tmp_path / "engine"
-    fences = shutil.copytree(ROOT / "funcgraph_dist", engine / "funcgraph_dist") / "storage" / "lua" / "runs.lua"
+    fences = (
+        shutil.copytree(ROOT / "funcgraph_dist", engine / "funcgraph_dist") / "storage" / "redis" / "lua" / "runs.lua"
+    )
     source = fences.read_text()
     assert source.count(ATTEMPT_CHECK) == 1
     fences.write_text(source.replace(ATTEMPT_CHECK, ""))

@@ -7,7 +7,7 @@ import pytest
 
 from funcgraph_dist.dashboard.pages import create_app
 from funcgraph_dist.dashboard.timeline import Timeline
-from funcgraph_dist.storage.inspection_run import Attempt, Call, RunView
+from funcgraph_dist.operations.run_view import Attempt, Call, RunView
 from tests.flows import cli as flows
 from tests.harness import new_thread, unique
 from tests.test_cli import funcgraph

@@ -100,3 +100,26 @@ def test_a_suspect_gets_its_turn_on_a_worker_that_is_never_idle(fleet, log):
     assert run.result(PATIENCE) == ["a", "b"]
     log.add("enough")
     assert [each.result(PATIENCE) for each in busy] == [None, None]
+
+
+@pytest.mark.parametrize("waits_for", ["a sleep", "a child"])
+def test_a_branch_that_kills_while_another_waits_is_blamed(fleet, log, waits_for):
+    with supervised(fleet) as dead:
+        (lost,) = later(outcomes.invoke, [(faults.kills_beside_a_wait, log, waits_for)]).result(60)
+    assert isinstance(lost, WorkerLostError)
+    assert "kills_beside_a_wait" in str(lost)
+    assert len(dead) <= 6
+
+
+@pytest.mark.fleet(lease_seconds=1)
+def test_an_innocent_long_call_keeps_others_away_only_for_a_while(fleet, log):
+    run = later(outcomes.invoke, [(step, log, "long", "go")] * 2)
+    for deaths in (1, 2):
+        worker = faults.start_worker(fleet)
+        log.wait_for("long", 2 * deaths)
+        worker.kill()
+    faults.start_worker(fleet)
+    log.wait_for("long", 5)
+    assert later(outcomes.invoke, [(faults.echo, 1)]).result(PATIENCE) == [1]
+    log.add("go")
+    assert run.result(PATIENCE) == ["long", "long"]

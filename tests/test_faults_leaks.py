@@ -56,6 +56,14 @@ def test_chunks_stop_at_maxmemory(fleet, thread, size):
     with pytest.raises(StorageError, match="out of memory"):
         flow.invoke(200 * 2**20 // size, thread)
     assert client.info()["used_memory"] < most + 5 * 2**20
-    client.config_set("maxmemory", 0)
-    with pytest.raises(StorageError, match="chunks"):
-        list(flow.attach(thread).stream("custom"))
+
+
+def test_a_reader_is_told_of_chunks_that_a_full_redis_refused_from_a_call_that_succeeded(fleet, log, thread):
+    faults.start_worker(fleet)
+    run = later(entrypoint(checkpointer=RedisSaver())(lambda _: faults.last_word(log).result()).invoke, 0, thread)
+    log.wait_for("speaker")
+    fleet.redis.client.config_set("maxmemory", 1)
+    log.add("go")
+    assert run.result(PATIENCE) == "said"
+    with pytest.raises(StorageError, match="lost chunks"):
+        list(faults.in_turn.attach(thread).stream("custom"))

@@ -16,8 +16,9 @@ from funcgraph_dist import (
     entrypoint,
     task,
 )
-from funcgraph_dist.storage import link
-from funcgraph_dist.storage.inspection import Reader
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.reader import Reader
 from tests.flows import faults
 from tests.flows.faults import keys, later, outcomes
 from tests.harness import PATIENCE, RedisServer, free_port, wait_for
@@ -131,7 +132,7 @@ def test_pieces_that_redis_lost_are_sent_again(fleet, proxy):
 @pytest.mark.parametrize("proxy", [50_000], indirect=True)
 def test_a_value_that_can_never_fit_fails_only_its_own_writer(fleet, proxy, log, thread):
     configure(**fleet.settings)
-    link.current()  # loads the library, which is over the cap too
+    namespace.current()  # loads the library, which is over the cap too
     configure(redis_url=proxy.url)
     faults.start_worker(fleet, env={"FUNCGRAPH_REDIS_URL": proxy.url})
 
@@ -153,20 +154,20 @@ def test_a_value_that_can_never_fit_fails_only_its_own_writer(fleet, proxy, log,
 
 
 def test_large_writes_count_for_more_in_the_backlog(proxy):
-    outbox, arrived, go = link.current().outbox, threading.Event(), threading.Event()
+    outbox, arrived, go = namespace.current().home.outbox, threading.Event(), threading.Event()
     proxy.on_request = lambda data: (b"cache_drop" in data and (arrived.set() or go.wait(PATIENCE)) and data) or data
-    outbox.send(("cache_drop", "main", "a"))
+    outbox.send(commands.cache_drop(key_space="main", entry=b"a"))
     assert arrived.wait(PATIENCE)
-    outbox.send(("cache_drop", "main", "a" * MB))
+    outbox.send(commands.cache_drop(key_space="main", entry=b"a" * MB))
     assert outbox.backlog() > 500
     go.set()
-    link.current().request()
+    namespace.current().home.flush()
     wait_for(lambda: outbox.backlog() == 0)
 
 
 @pytest.mark.parametrize("hook", ["on_tick", "on_listen"])
 def test_a_background_thread_that_dies_fails_its_waiters_and_the_next_use_starts_afresh(fleet, hook):
-    doomed, failed = link.current(), threading.Event()
+    doomed, failed = namespace.current().home, threading.Event()
     doomed.on_failure.append(failed.set)
     waiter = later(outcomes.invoke, [(faults.echo, 1)])
     faults.wait_until_queued(fleet, 1)
@@ -177,7 +178,7 @@ def test_a_background_thread_that_dies_fails_its_waiters_and_the_next_use_starts
     getattr(doomed, hook).append(die)
     assert isinstance(waiter.exception(PATIENCE), StorageError)
     assert failed.wait(PATIENCE)
-    for use in (doomed.request, doomed.read):
+    for use in (doomed.flush, doomed.read):
         with pytest.raises(StorageError, match="out of luck"):
             use()
     assert round_trip.invoke([10])

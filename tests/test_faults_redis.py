@@ -9,7 +9,7 @@ import pytest
 
 from funcgraph_dist import FuncgraphError, InMemorySaver, RedisSaver, RedisStore, StorageError, configure, entrypoint
 from funcgraph_dist.fleet import app
-from funcgraph_dist.storage import link
+from funcgraph_dist.storage import namespace
 from tests.flows import faults
 from tests.flows.faults import at_once, in_turn, key, keys, later, outcomes, step
 from tests.harness import PATIENCE, new_thread, wait_for
@@ -99,7 +99,7 @@ def test_a_write_just_before_a_process_leaves_acts_once(fleet):
 
     with Proxy(fleet.redis) as proxy:
         configure(redis_url=proxy.url)
-        outbox = link.current().outbox
+        outbox = namespace.current().home.outbox
         proxy.on_request, proxy.on_reply = pile_up_behind_the_first_put, lose_the_reply_to_the_goodbye
         later(store.put, ("n",), "first", {})
         wait_for(lambda: puts)

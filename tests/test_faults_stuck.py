@@ -76,7 +76,9 @@ def test_a_worker_does_not_keep_the_contexts_of_finished_runs(fleet):
     assert worker.memory_info().rss - before < 100 * 2**20
 
 
-@pytest.mark.parametrize("sleeper", [faults.naps, faults.async_naps, faults.waits_for_a_nap])
+@pytest.mark.parametrize(
+    "sleeper", [faults.naps, faults.async_naps, faults.waits_for_a_nap, faults.waits_for_a_local_nap]
+)
 def test_sigterm_hands_back_tasks_that_only_wait_for_a_long_sleep(fleet, log, sleeper):
     worker = faults.start_worker(fleet)
     run = later(outcomes.invoke, [(sleeper, log, 5)])
@@ -86,3 +88,14 @@ def test_sigterm_hands_back_tasks_that_only_wait_for_a_long_sleep(fleet, log, sl
     faults.start_worker(fleet)
     assert run.result(PATIENCE) == ["after"]
     assert (log.count("before"), log.count("after")) == (1, 1)
+
+
+def test_sigterm_hands_back_a_task_whose_child_sleeps_on_another_worker(fleet, log):
+    worker = faults.start_worker(fleet)
+    faults.start_worker(fleet, "-Q", "slow")
+    run = later(outcomes.invoke, [(faults.waits_for_a_distant_nap, log, 5)])
+    log.wait_for("before")
+    assert worker.terminate() == 0
+    assert not run.done()
+    faults.start_worker(fleet)
+    assert run.result(PATIENCE) == ["after"]

@@ -23,7 +23,7 @@ from funcgraph_dist import (
 )
 from funcgraph_dist.calls import secrets
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.storage.store import BaseStore
+from funcgraph_dist.storage.store.store import BaseStore
 from funcgraph_dist.types import RunnableConfig
 from tests.flows import injection as tasks
 from tests.flows.basic import Declined

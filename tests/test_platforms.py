@@ -4,7 +4,7 @@ import pytest
 import redis
 
 from funcgraph_dist import entrypoint, settings
-from funcgraph_dist.storage import connect
+from funcgraph_dist.storage.redis import connect
 from tests.harness import run_python, wait_for
 
 FLOW = """
@@ -42,9 +42,9 @@ def interrupt_at_every_step():
     import itertools
     import sys
 
-    from funcgraph_dist.storage import link
+    from funcgraph_dist.storage import namespace
 
-    shared = link.current()
+    shared = namespace.current().home
 
     def interrupt_after(count):
         left = itertools.count(count, -1)
@@ -59,11 +59,11 @@ def interrupt_at_every_step():
     for count in itertools.count():
         try:
             sys.settrace(interrupt_after(count))
-            shared.request(("cache_drop", "main", "a"))
+            shared.flush(commands.cache_drop(key_space="main", entry=b"a"))
             shared.read(("ECHO", "interrupted"))
             sys.settrace(None)
         except KeyboardInterrupt:
-            shared.request()
+            shared.flush()
             assert shared.read(("ECHO", count)) == [b"%d" % count]
         else:
             return count

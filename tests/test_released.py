@@ -33,13 +33,14 @@ def test_format_1_is_carried_on(fleet, log, tmp_path, monkeypatch):
     assert [chunk.data for chunk in flows.remembers.attach(on("history")).stream("custom")] == ["three"]
     assert flows.store.get(("users", "7"), "small").value == {"receipt": Receipt("kept")}
     assert [item.value for item in flows.store.search(("users",))][1] == {"text": LARGE}
-    assert len(list_runs().runs) == 15
+    assert len(list_runs().runs) == 16
 
     fleet.start_worker("-Q", "celery,later", include=INCLUDE)
     assert flows.pauses.invoke(Command(resume="yes"), on("paused")) == (
         Receipt("paused" + LARGE),
         (Receipt("paused nested"), "yes"),
     )
+    assert flows.keeps_an_item.invoke(Command(resume="ok"), on("item")) == {"receipt": Receipt("kept")}
     assert flows.chats.invoke(Command(resume="no"), on("chat")) == ["hello", "reply 1"]
     assert flows.remembers.invoke("four", on("history")) == ["one", LARGE, "three", "four"]
     assert flows.caches.invoke("cached", on("cached again")) == ((1, ""), (1, LARGE))

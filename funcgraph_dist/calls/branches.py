@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from funcgraph_dist.calls.context import CURRENT
-from funcgraph_dist.calls.pausing import awaiters, context_of
-from funcgraph_dist.storage.records import Spec
+from funcgraph_dist.futures.pausing import awaiters, context_of
+from funcgraph_dist.storage.journal.records import Spec
 
 Seat = tuple[str, int]
 

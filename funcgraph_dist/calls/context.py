@@ -5,15 +5,15 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from funcgraph_dist import waiting
+from funcgraph_dist import async_bridge
 from funcgraph_dist.types import Config, ContextT, Runtime, Seconds, StreamWriter, to_seconds
 
 if TYPE_CHECKING:
-    from funcgraph_dist.calls.futures import SyncAsyncFuture
     from funcgraph_dist.calls.scope import Scope
+    from funcgraph_dist.futures.future import SyncAsyncFuture
 
 CURRENT: ContextVar["Scope | None"] = ContextVar("funcgraph_scope", default=None)
-waiting.after_fork(lambda: CURRENT.set(None))  # a forked child is no part of its parent's run
+async_bridge.after_fork(lambda: CURRENT.set(None))  # a forked child is no part of its parent's run
 
 # Set once LangGraph is loaded. It gives the scope of the graph's node that is running here, if no function of ours
 # has been entered since.
@@ -43,7 +43,7 @@ def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[Context
 
 
 def get_store() -> Any:
-    return current_scope("get_store()").frame.store
+    return current_scope("get_store()").surroundings.store
 
 
 def get_stream_writer() -> StreamWriter:

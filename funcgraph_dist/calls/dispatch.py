@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from funcgraph_dist.storage.link import Link
-
 
 class Fleet(Protocol):
-    def embed(self, link: Link, queue: str) -> None:
-        """Have a worker inside this process serve the queue."""
+    def start_embedded_worker(self) -> Callable[[str], None]:
+        """Start a Celery worker inside this process. Returns the function that has it serve one more queue."""
 
     def async_result(self, call_id: str) -> Any:
         """Celery's `AsyncResult` for a call."""

@@ -1,7 +1,7 @@
 """An entrypoint's policies on a worker that may not have the entrypoint.
 
-Numbers and class names travel with the frame. A `retry_on` or `key_func` function cannot, so the worker consults the
-process that runs the body.
+Numbers and class names travel with the surroundings. A `retry_on` or `key_func` function cannot, so the worker consults
+the process that runs the body.
 """
 
 import itertools
@@ -11,16 +11,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from funcgraph_dist import codec, waiting
+from funcgraph_dist import async_bridge, codec
 from funcgraph_dist.calls import policies
 from funcgraph_dist.errors import RunCancelledError
-from funcgraph_dist.storage.journal import Journal
-from funcgraph_dist.storage.link import Link
-from funcgraph_dist.storage.records import pack, unpack
+from funcgraph_dist.storage.journal.records import pack, unpack
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.messages import PolicyAnswered, PolicyAsked
+from funcgraph_dist.storage.redis.partition import Partition
 from funcgraph_dist.types import CachePolicy, RetryPolicy, default_retry_on, to_seconds
 
 if TYPE_CHECKING:
-    from funcgraph_dist.calls.frame import Frame
+    from funcgraph_dist.calls.surroundings import Surroundings
 
 logger = logging.getLogger("funcgraph_dist")
 _KEY_FUNC = -1  # in place of a retry policy's index
@@ -45,10 +46,10 @@ def describe(retry: tuple[RetryPolicy, ...], cache: CachePolicy | None) -> list[
 
 
 def rebuild(
-    described: list[Any], journal: Journal, holder: str, frame_id: str
+    described: list[Any], consulting: "Consulting", run_id: str, author: str, surroundings_id: str
 ) -> tuple[tuple[RetryPolicy, ...], CachePolicy | None]:
     def consult(index: int, data: bytes) -> Any:
-        return journal.link.part(Consulting).ask(journal.run_id, holder, pack([journal.run_id, frame_id, index, data]))
+        return consulting.ask(run_id, author, pack([run_id, surroundings_id, index, data]))
 
     def retry_on(index: int, rule: Any) -> Callable[[Exception], bool]:
         if isinstance(rule, list):
@@ -66,19 +67,20 @@ def rebuild(
 
 
 class Consulting:
-    def __init__(self, link: Link) -> None:
-        self.frames: dict[tuple[str, str], Frame] = {}  # of the bodies that are running here, by run and id
-        self._link = link
-        self._tickets: dict[bytes, Future[bytes]] = {}
-        link.handlers |= {b"consult": self._on_consult, b"advice": self._on_advice}
+    def __init__(self, partition: Partition) -> None:
+        self.bodies: dict[tuple[str, str], Surroundings] = {}  # of the bodies that are running here, by run and id
+        self._partition = partition
+        self._tickets: dict[str, Future[bytes]] = {}
+        partition.subscribe(PolicyAsked, self._on_question)
+        partition.subscribe(PolicyAnswered, self._on_answer)
 
-    def ask(self, run_id: str, holder: str, question: bytes) -> Any:
-        ticket = secrets.token_hex(8).encode()
-        advice = self._tickets[ticket] = waiting.Promise()
+    def ask(self, run_id: str, author: str, question: bytes) -> Any:
+        ticket = secrets.token_hex(8)
+        advice = self._tickets[ticket] = async_bridge.Promise()
         try:
             for tries in itertools.count():
-                self._link.send(("consult", run_id, holder, ticket, question))
-                if waiting.wait(advice, 1):
+                self._partition.send(commands.ask_policy(run_id=run_id, body=author, ticket=ticket, question=question))
+                if async_bridge.wait(advice, 1):
                     break
                 if tries == 5:
                     logger.warning(
@@ -93,24 +95,27 @@ class Consulting:
             raise answer
         return answer
 
-    def _on_advice(self, ticket: bytes, _: bytes, answer: bytes) -> None:
-        if advice := self._tickets.pop(ticket, None):
-            advice.set_result(answer)
+    def _on_answer(self, answered: PolicyAnswered) -> None:
+        if advice := self._tickets.pop(answered.ticket, None):
+            advice.set_result(answered.answer)
 
-    def _on_consult(self, ticket: bytes, asker: bytes, question: bytes) -> None:
-        run_id, frame_id, index, data = unpack(question)
-        if frame := self.frames.get((run_id, frame_id)):  # user code stays off the listener's thread
-            waiting.in_thread(
-                lambda: self._link.send(("advise", asker, ticket, _advise(frame, index, data))), "funcgraph-policy"
-            )
+    def _on_question(self, asked: PolicyAsked) -> None:
+        run_id, surroundings_id, index, data = unpack(asked.question)
+
+        def answer(surroundings: "Surroundings") -> None:
+            advice = _advise(surroundings, index, data)
+            self._partition.send(commands.answer_policy(asker=asked.asker, ticket=asked.ticket, answer=advice))
+
+        if body := self.bodies.get((run_id, surroundings_id)):  # user code stays off the listener's thread
+            async_bridge.in_thread(lambda: answer(body), "funcgraph-policy")
 
 
-def _advise(frame: "Frame", index: int, data: bytes) -> bytes:
+def _advise(surroundings: "Surroundings", index: int, data: bytes) -> bytes:
     try:
         if index != _KEY_FUNC:
-            return codec.dumps(policies.applies(frame.retry_policy[index], codec.loads(data)))
+            return codec.dumps(policies.applies(surroundings.retry_policy[index], codec.loads(data)))
         args, kwargs = codec.loads(data)
-        assert frame.cache_policy and frame.cache_policy.key_func
-        return codec.dumps(frame.cache_policy.key_func(*args, **kwargs))
+        assert surroundings.cache_policy and surroundings.cache_policy.key_func
+        return codec.dumps(surroundings.cache_policy.key_func(*args, **kwargs))
     except Exception as error:
         return codec.dumps_error(error)

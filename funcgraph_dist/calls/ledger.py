@@ -4,16 +4,20 @@ import functools
 import threading
 from typing import TYPE_CHECKING, Any
 
-from funcgraph_dist import waiting
+from funcgraph_dist import async_bridge
 from funcgraph_dist.calls import nesting
-from funcgraph_dist.calls.futures import Call, SyncAsyncFuture
 from funcgraph_dist.calls.path import Path
-from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.calls.policies import FATAL
 from funcgraph_dist.errors import FuncgraphError
-from funcgraph_dist.storage import records
-from funcgraph_dist.storage.journal import encode
-from funcgraph_dist.storage.records import Kind, Record, Spec
+from funcgraph_dist.futures.future import Call, Queued, Sleep, SyncAsyncFuture
+from funcgraph_dist.futures.pausing import Paused
+from funcgraph_dist.storage.journal import records
+from funcgraph_dist.storage.journal.journal import encode
+from funcgraph_dist.storage.journal.records import Kind, Record, Spec
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.commands import Again
+from funcgraph_dist.storage.redis.lanes import Lane
+from funcgraph_dist.storage.redis.messages import CallSettled
 
 if TYPE_CHECKING:
     from funcgraph_dist.calls.scope import Scope
@@ -36,11 +40,11 @@ class Ledger:
         self.sleeps: dict[int, SyncAsyncFuture[Any]] = {}
         self._journal = scope.journal
         self._dormant: list[Call] = []
-        self._lanes: dict[Task[..., Any], str] = {}
+        self._lanes: dict[Task[..., Any], Lane] = {}
         self._arriving = threading.Lock()  # the listener must not wait for the main lock, which is held over reads
 
     def register(self) -> None:
-        self.scope.holder.board.ledgers[self.prefix.encode()] = self
+        self.scope.author.router.ledgers[self.prefix] = self
 
     def call(self, task: "Task[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> SyncAsyncFuture[Any]:
         self.scope.check()
@@ -49,15 +53,15 @@ class Ledger:
         what = f"an argument of '{task.function.name}'"
         positional = [encode(value, what) for value in args]
         named = {name: encode(value, what) for name, value in kwargs.items()}
-        call = Call(task.function.name, task, lane, task.cache_entry(self.scope, args, kwargs))
+        call = Call(task.function.name, Queued(task, lane, task.cache_request(self.scope, args, kwargs)))
         return self._start(call, "call", task.function.identity, positional, named)
 
     def sleep(self, seconds: float) -> SyncAsyncFuture[None]:
         # Its length is no part of its identity: "until noon" is a different number each time.
-        return self._start(Call("sleep", None, "", round(seconds * 1000)), "sleep", "sleep", [], {})
+        return self._start(Call("sleep", Sleep(round(seconds * 1000))), "sleep", "sleep", [], {})
 
     def ask(self, value: Any, schema: Any) -> Any:
-        if not self.scope.frame.checkpointed:
+        if not self.scope.surroundings.checkpointed:
             raise RuntimeError(
                 f"interrupt() in '{self.scope.name}' could never be resumed, because the run has no checkpointer. "
                 "Give it one with @entrypoint(checkpointer=...), or for a StateGraph with compile(checkpointer=...)."
@@ -77,7 +81,7 @@ class Ledger:
             if record:
                 return record.name, record.spec, record
             name, packed = self.path.extend(spec, values)
-            self._journal.write("append", name, packed)
+            self._journal.write(commands.append_record(name=name, spec=packed))
             return name, spec, None
 
     def _start(
@@ -104,8 +108,19 @@ class Ledger:
         future.bind(name, spec.branch)
         call = future.call
         self._table(call)[call.n] = future
-        self.scope.frame.publish(self._journal)
-        self._journal.write("submit", name, packed, call.lane, call.detail)
+        self._send(call, packed)
+
+    def _send(self, call: Call, spec: bytes | Again) -> None:
+        self.scope.surroundings.publish(self._journal)
+        name, target = f"{self.scope.id}.{call.n}", call.target
+        if isinstance(target, Queued):
+            watch = self.scope.author.reads is not None
+            command = commands.submit_call(
+                name=name, spec=spec, lane=target.lane, cache=target.cache, watch_reads=watch
+            )
+            self._journal.write(command)
+        elif isinstance(target, Sleep):
+            self._journal.write(commands.submit_sleep(name=name, spec=spec, milliseconds=target.milliseconds))
 
     def _take_back(self, future: SyncAsyncFuture[Any], spec: Spec, values: list[bytes]) -> bool:
         """The future was lent another branch's record. Make it a new call, unless it has been seen to complete."""
@@ -115,7 +130,7 @@ class Ledger:
             old = future.call
             old.withdrawn = True
             self._table(old).pop(old.n, None)
-            future.call, future.payload = Call(old.name, old.task, old.lane, old.detail), b""
+            future.call, future.payload = Call(old.name, old.target), b""
         self._submit(future, spec, values)
         return True
 
@@ -129,7 +144,7 @@ class Ledger:
             or (status == "paused" and not self.questions.any_answered(record.outcome))
         ):
             return False
-        self.scope.holder.note_reads(record.state.get("reads", "").split())
+        self.scope.author.note_reads(record.state.get("reads", "").split())
         call.status, future.payload = record.state.get("fault", status), record.outcome
         self.completions.add(future)
         self.completions.wake()
@@ -144,9 +159,7 @@ class Ledger:
             self._resubmit(call, retrying=self.scope.retrying and status == "failed")
 
     def _resubmit(self, call: Call, *, retrying: bool = False) -> None:
-        self.scope.frame.publish(self._journal)
-        name = f"{self.scope.id}.{call.n}"
-        self._journal.write("submit", name, "", call.lane, call.detail, call.order, int(retrying))
+        self._send(call, Again(call.order, retrying))
 
     def restart_dormant(self) -> None:
         dormant, self._dormant = self._dormant, []
@@ -154,20 +167,22 @@ class Ledger:
             if not call.withdrawn and not self.scope.error:
                 self._resubmit(call)
 
-    def arrive(self, n: int, status: str, order: int, payload: bytes, reads: list[str]) -> None:
+    def arrive(self, n: int, settled: CallSettled) -> None:
         """Take in an outcome, on the listener's thread."""
         with self._arriving:
             future = self.open.get(n) or self.sleeps.get(n)
-            if future is None or order <= future.call.order:
+            if future is None or settled.order <= future.call.order:
                 return
             call = future.call
-            call.order = order
-            if status == "cancelled":  # by an earlier attempt of the caller; after a cancel of the run this is refused
+            call.order = settled.order
+            if (
+                settled.status == "cancelled"
+            ):  # by an earlier attempt of the caller; after a cancel of the run this is refused
                 if not self.scope.error:
                     self._resubmit(call)
                 return
-            self.scope.holder.note_reads(reads)
-            call.status, future.payload = status, payload
+            self.scope.author.note_reads(settled.reads)
+            call.status, future.payload = settled.status, settled.payload
             self.completions.add(future)
             self._table(call).pop(n, None)  # only now, so that the call is never in neither place
         self.completions.wake()
@@ -199,7 +214,9 @@ class Ledger:
     def _read_error(self, future: SyncAsyncFuture[Any]) -> BaseException:
         call = future.call
         if call.status != "failed":
-            return records.fault_error(call.status, call.task.function.identity if call.task else call.name)
+            return records.fault_error(
+                call.status, call.target.task.function.identity if isinstance(call.target, Queued) else call.name
+            )
         try:
             error: BaseException = self._journal.load(future.payload, f"the error of '{call.name}'")
         except FuncgraphError as unreadable:
@@ -222,20 +239,21 @@ class Ledger:
             return
         if not self.completions.is_unwinding():
             self._table(future.call).pop(future.call.n, None)
-            self._journal.write("withdraw", f"{self.scope.id}.{future.call.n}", 1)
+            self._journal.write(commands.withdraw_call(name=f"{self.scope.id}.{future.call.n}", stop_if_running=True))
             future.call.withdrawn = True
         self.completions.miss(future.call.branch)
         self.completions.wake()
 
     def only_long_sleeps(self) -> bool:
-        holder = self.scope.holder
-        if not holder.may_sleep or not (self.sleeps or self.open) or not self.completions.is_empty():
+        author = self.scope.author
+        if not author.may_sleep or not (self.sleeps or self.open) or not self.completions.is_empty():
             return False
-        if not all(f"{self.prefix}.{n}" in holder.board.asleep for n in list(self.open)):
+        if not all(f"{self.prefix}.{n}" in author.router.asleep for n in list(self.open)):
             return False
         shortest = 1000 * (_LONG_SLEEP + _PER_RECORD * self.path.length)
         return not self.completions.barriers and all(
-            int(each.call.detail) >= shortest for each in list(self.sleeps.values())
+            isinstance(each.call.target, Sleep) and each.call.target.milliseconds >= shortest
+            for each in list(self.sleeps.values())
         )
 
     def consider_sleeping(self) -> None:
@@ -244,10 +262,10 @@ class Ledger:
         if not self.only_long_sleeps() or (self.path.branches.count > 1 and not scope.loop):
             return
         # Unwinding a nested entrypoint unwinds its callers too, which is safe only if each just waits for it.
-        outer = [each for each in list(scope.holder.scopes) if each is not scope]
+        outer = [each for each in list(scope.author.scopes) if each is not scope]
         if not any(each.loop or each.ledger.path.branches.count > 1 for each in outer):
-            scope.holder.sleeps += "".join(f" {scope.id}.{n}" for n in sleeps)
-            scope.holder.sleeps += "".join(scope.holder.board.asleep[f"{self.prefix}.{n}"] for n in calls)
+            scope.author.sleeps += [f"{scope.id}.{n}" for n in sleeps]
+            scope.author.sleeps += [name for n in calls for name in scope.author.router.asleep[f"{self.prefix}.{n}"]]
             scope.abort(Paused(), withdraw=False, noticed=True)
 
     def finish(self) -> None:
@@ -268,7 +286,7 @@ class Ledger:
 
     def withdraw(self, *, running_too: bool) -> None:
         for n in [*self.open, *self.sleeps] if running_too else list(self.open):
-            self._journal.write("withdraw", f"{self.scope.id}.{n}", int(running_too))
+            self._journal.write(commands.withdraw_call(name=f"{self.scope.id}.{n}", stop_if_running=running_too))
 
     def fail_unsettled(self, error: BaseException) -> None:
         """The caller is over. Wake whatever branches of it still wait."""
@@ -281,9 +299,9 @@ class Ledger:
             future.run_callbacks()
 
     def close(self, error: BaseException) -> None:
-        ledgers = self.scope.holder.board.ledgers
-        if ledgers.get(self.prefix.encode()) is self:
-            del ledgers[self.prefix.encode()]
+        ledgers = self.scope.author.router.ledgers
+        if ledgers.get(self.prefix) is self:
+            del ledgers[self.prefix]
         self.completions.wake()
         if loop := self.completions.loop:
-            waiting.call_on(loop, lambda: self.fail_unsettled(error))
+            async_bridge.call_on(loop, lambda: self.fail_unsettled(error))

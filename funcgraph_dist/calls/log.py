@@ -6,8 +6,9 @@ from typing import Any
 import msgpack
 
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.storage.journal import Journal
-from funcgraph_dist.storage.value import Value
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.journal.value import Value
+from funcgraph_dist.storage.redis import commands
 
 STORED, STASHED = 1, 2  # msgpack extension codes for a `Value` inside an event
 
@@ -39,4 +40,4 @@ class Log:
             return msgpack.ExtType(STASHED, ticket)
 
         payload = msgpack.packb([ns, data, *place], default=embed, unicode_errors="surrogatepass")
-        journal.write("emit", mode, step, payload, *large)
+        journal.write(commands.log_event(mode=mode, step=step, payload=payload, blob=large))

@@ -5,17 +5,19 @@ import hashlib
 import sys
 from typing import TYPE_CHECKING
 
-from funcgraph_dist.calls import hooks, pausing
-from funcgraph_dist.calls.barriers import Barriers
+from funcgraph_dist.calls import hooks
 from funcgraph_dist.calls.branches import Branch, Branches, has_racers
-from funcgraph_dist.calls.completions import Completions
-from funcgraph_dist.calls.notes import Notes
 from funcgraph_dist.calls.questions import Questions
-from funcgraph_dist.calls.replay import Replay
 from funcgraph_dist.errors import ReplayError
-from funcgraph_dist.storage import records
-from funcgraph_dist.storage.journal import payload_of
-from funcgraph_dist.storage.records import Kind, Record, Spec
+from funcgraph_dist.futures import pausing
+from funcgraph_dist.futures.completions import Completions
+from funcgraph_dist.replay.history import Notes
+from funcgraph_dist.replay.matcher import Replay
+from funcgraph_dist.replay.missed_waits import Barriers
+from funcgraph_dist.storage.journal import records
+from funcgraph_dist.storage.journal.journal import payload_of
+from funcgraph_dist.storage.journal.records import Kind, Record, Spec
+from funcgraph_dist.storage.redis import commands
 
 if TYPE_CHECKING:
     from funcgraph_dist.calls.ledger import Ledger
@@ -64,7 +66,7 @@ class Path:
         if handling is not None:
             self._blame_miss(handling)
         self._barriers.missed = None
-        where = branch.number, branch.position, b"", scope.frame.id
+        where = branch.number, branch.position, b"", scope.surroundings.id
         spec = Spec(kind, identity, digest, *where, payloads, named, origin=branch.origin, after=completions.latest)
         if branch.place and not branch.position:
             spec = spec._replace(extra={"place": branch.place})
@@ -122,7 +124,9 @@ class Path:
         if self._barriers.new:
             note["barriers"] = self._barriers.take_new()
         if note:
-            self._journal.write("append", self._next_name(), records.pack(Spec("note", "", extra=note)))
+            self._journal.write(
+                commands.append_record(name=self._next_name(), spec=records.pack(Spec("note", "", extra=note)))
+            )
             note.clear()
         self.questions.mark_used()
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from funcgraph_dist import codec
-from funcgraph_dist.calls.pausing import Paused
-from funcgraph_dist.storage.journal import Journal, encode
-from funcgraph_dist.storage.records import Question, Record, question_id, unpack_questions
+from funcgraph_dist.futures.pausing import Paused
+from funcgraph_dist.storage.journal.journal import Journal, encode
+from funcgraph_dist.storage.journal.records import Question, Record, question_id, unpack_questions
 
 
 class Questions:
@@ -43,7 +43,7 @@ class Questions:
                 answer = adapter.validate_python(answer) if adapter else answer
             except ValueError as error:
                 # The question is asked again, and whoever gave this answer gets the error.
-                self._journal.write("put", f"{id}:answer", "")
+                self._journal.delete(f"{id}:answer")
                 refusal = codec.dumps_error(error)
             else:
                 if id not in self._used:
@@ -56,4 +56,4 @@ class Questions:
     def mark_used(self) -> None:
         """A `ReplayError` takes back only the answers that nobody has acted on."""
         while self._unmarked:
-            self._journal.write("put", f"{self._unmarked.pop()}:used", 1)
+            self._journal.put(f"{self._unmarked.pop()}:used", 1)

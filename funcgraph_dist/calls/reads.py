@@ -11,8 +11,9 @@ from typing import Any, Self
 from funcgraph_dist import codec
 from funcgraph_dist.calls import secrets
 from funcgraph_dist.calls.secrets import Guarded, Unavailable
-from funcgraph_dist.storage.journal import Journal
-from funcgraph_dist.storage.records import pack
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.journal.records import pack
+from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.types import CONF, Config, Deferred, is_users_key
 
 CONTEXT, PREVIOUS, METADATA = "context", "previous", "metadata"
@@ -35,8 +36,8 @@ def name_of(part: str, key: object) -> str:
 THREAD = name_of(CONF, "thread_id")
 
 
-def digests(sealed: bytes, previous: bytes | None, salt: str = "") -> str:
-    """The digest of each surrounding, in the form that a cache request has.
+def digests(sealed: bytes, previous: bytes | None, salt: str = "") -> dict[str, str]:
+    """The digest of each surrounding, by its name.
 
     A client, or anything else that cannot be encoded, cannot be compared either. A worker never sees it, but code in
     this process does, so for that the `salt` makes it unlike any other.
@@ -55,7 +56,7 @@ def digests(sealed: bytes, previous: bytes | None, salt: str = "") -> str:
         found |= named
         if own := sorted(name_of(part, key) for key in entries if is_users_key(key)):
             found[part] = hashlib.sha256(pack([(name, named[name]) for name in own])).hexdigest()[:32]
-    return " |" + "".join(f" {name}={value}" for name, value in found.items())
+    return found
 
 
 class Reads:
@@ -68,7 +69,7 @@ class Reads:
     def add(self, names: Iterable[str]) -> None:
         if new := set(names) - self._noted:
             # The write comes first, so that no other thread can skip it and then report a result ahead of it.
-            self._journal.write("note_reads", " ".join(new))
+            self._journal.write(commands.note_reads(names=new))
             self._noted |= new
 
     def on_use(self, name: str, read: Callable[[], Any]) -> Deferred:

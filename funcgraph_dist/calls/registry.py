@@ -3,19 +3,15 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from funcgraph_dist.calls.function import Function
 
-if TYPE_CHECKING:
-    from funcgraph_dist.calls.jobs import Job
-
 
 class Runnable(Protocol):
-    function: Function
+    """A task, or an entrypoint's graph."""
 
-    def attempt(self, job: "Job") -> Any:
-        """Run the job and report how it ended. Returns or raises what the function did."""
+    function: Function
 
 
 class _Entry(NamedTuple):

@@ -8,20 +8,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from funcgraph_dist import waiting
+from funcgraph_dist import async_bridge
 from funcgraph_dist.calls import branches, hooks
+from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.context import CURRENT, find_scope
-from funcgraph_dist.calls.frame import Frame
 from funcgraph_dist.calls.function import Function
-from funcgraph_dist.calls.holder import Holder
-from funcgraph_dist.calls.ids import MessageIds
 from funcgraph_dist.calls.ledger import Ledger
-from funcgraph_dist.calls.pausing import Paused, without_pauses
 from funcgraph_dist.calls.reads import CONTEXT, PREVIOUS, THREAD
+from funcgraph_dist.calls.surroundings import Surroundings
 from funcgraph_dist.errors import NodeTimeoutError, RunCancelledError, StorageError
-from funcgraph_dist.storage.journal import INLINE_BYTES
-from funcgraph_dist.storage.records import Record
-from funcgraph_dist.storage.value import Value
+from funcgraph_dist.futures.pausing import Paused, without_pauses
+from funcgraph_dist.replay.message_ids import MessageIds
+from funcgraph_dist.storage.journal.journal import INLINE_BYTES
+from funcgraph_dist.storage.journal.records import Record
+from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.types import CONF, CONFIG_KEY_CALL, CONFIG_KEY_RUNTIME, Config, Deferred, ExecutionInfo, Runtime
 
 _RUNTIME_FIELDS = {"writer": "stream_writer", "store": "store", "previous": "previous"}
@@ -30,7 +30,7 @@ _MOST_BACKLOG = 20_000
 
 
 class Scope:
-    """Most tasks need neither their frame, nor a config, nor a ledger, so each is made at its first use."""
+    """Most tasks need neither their surroundings, nor a config, nor a ledger, so each is made at its first use."""
 
     loop: asyncio.AbstractEventLoop | None = None
     error: BaseException | None = None  # once set, the function can make no call and wait for none
@@ -51,28 +51,32 @@ class Scope:
 
     def __init__(
         self,
-        holder: Holder,
+        author: Author,
         id: str,
         task_id: str,
         function: Function,
-        get_frame: Callable[[], Frame],
+        get_surroundings: Callable[[], Surroundings],
     ) -> None:
-        self.holder = holder
-        self.journal = holder.journal
+        self.author = author
+        self.journal = author.journal
         self.id = id
         self.task_id = task_id
         self.function = function
         self.name = function.name
-        self._get_frame = get_frame
+        self._get_surroundings = get_surroundings
 
     @property
-    def frame(self) -> Frame:
-        return self._get_frame()
+    def surroundings(self) -> Surroundings:
+        return self._get_surroundings()
 
     @property
     def path(self) -> tuple[str, ...]:
         """The namespace of what this function starts."""
-        return (*self.frame.ns, f"{self.frame.node}:{self.frame.id}", *([f"{self.name}:{self.task_id}"] * self.is_task))
+        return (
+            *self.surroundings.ns,
+            f"{self.surroundings.node}:{self.surroundings.id}",
+            *([f"{self.name}:{self.task_id}"] * self.is_task),
+        )
 
     @property
     def ledger(self) -> Ledger:
@@ -89,16 +93,20 @@ class Scope:
 
     @functools.cached_property
     def runtime(self) -> Runtime[Any]:
-        frame = self.frame
-        context, previous = frame.context, frame.previous and Deferred(frame.previous.get)
-        thread_id: Any = frame.thread_id
-        if reads := self.holder.reads:
-            context = reads.on_use(CONTEXT, lambda: frame.context)
-            thread_id = reads.on_use(THREAD, lambda: frame.thread_id)
-            if previous or not frame.ns:  # A nested entrypoint has a `previous` of its own on the thread, or none.
-                previous = reads.on_use(THREAD if frame.ns else PREVIOUS, previous.read if previous else lambda: None)
+        surroundings = self.surroundings
+        context, previous = surroundings.context, surroundings.previous and Deferred(surroundings.previous.get)
+        thread_id: Any = surroundings.thread_id
+        if reads := self.author.reads:
+            context = reads.on_use(CONTEXT, lambda: surroundings.context)
+            thread_id = reads.on_use(THREAD, lambda: surroundings.thread_id)
+            if (
+                previous or not surroundings.ns
+            ):  # A nested entrypoint has a `previous` of its own on the thread, or none.
+                previous = reads.on_use(
+                    THREAD if surroundings.ns else PREVIOUS, previous.read if previous else lambda: None
+                )
         info = ExecutionInfo(
-            frame.checkpoint_id,
+            surroundings.checkpoint_id,
             "|".join(self.path),
             self.task_id,
             thread_id,
@@ -108,7 +116,7 @@ class Scope:
         )
         return Runtime(
             context=context,
-            store=frame.store,
+            store=surroundings.store,
             stream_writer=self.write,
             heartbeat=self.heartbeat,
             cancelled=self.cancelled,
@@ -118,14 +126,14 @@ class Scope:
 
     @functools.cached_property
     def config(self) -> Config:
-        frame, namespace = self.frame, "|".join(self.path)
-        config = frame.config.copy()
-        thread = {"thread_id": frame.thread_id} if frame.thread_id else {}
-        where = {"langgraph_step": frame.step, "langgraph_node": self.name}
+        surroundings, namespace = self.surroundings, "|".join(self.path)
+        config = surroundings.config.copy()
+        thread = {"thread_id": surroundings.thread_id} if surroundings.thread_id else {}
+        where = {"langgraph_step": surroundings.step, "langgraph_node": self.name}
         config["metadata"] = {**thread, **config.get("metadata", {}), **where}
         config[CONF] = config[CONF].copy()
         config[CONF].update({"checkpoint_ns": namespace, CONFIG_KEY_CALL: self.call, CONFIG_KEY_RUNTIME: self.runtime})
-        return self.holder.reads.watch(config) if self.holder.reads else config
+        return self.author.reads.watch(config) if self.author.reads else config
 
     @property
     def runner(self) -> Callable[..., Any]:
@@ -135,7 +143,7 @@ class Scope:
     def call(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if task.function.injected:
             own = {name: vars(self).get(name) for name in ("config", "runtime")}  # if they have been made
-            own |= {"store": self.frame.store, "writer": self.write}
+            own |= {"store": self.surroundings.store, "writer": self.write}
             args, kwargs = task.function.without_injected(args, kwargs, own)
         return self.ledger.call(task, args, kwargs)
 
@@ -143,14 +151,14 @@ class Scope:
         self.progress()
         if isinstance(self.error, StorageError):  # Redis is full, and takes no more chunks.
             self.check()
-        frame = self.frame
-        if frame.log and (mode != "custom" or self.may_write()):
+        surroundings = self.surroundings
+        if surroundings.log and (mode != "custom" or self.may_write()):
             self._written += 1
             value = Value(chunk, f"a chunk written by '{self.name}'", INLINE_BYTES)
-            place = self.holder.name if self.is_task else self.id, self._written
-            frame.log.emit(self.journal, mode, frame.ns, value, place=place)
-            if self.journal.link.outbox.backlog() > _MOST_BACKLOG:
-                self.journal.link.request()
+            place = self.author.name if self.is_task else self.id, self._written
+            surroundings.log.emit(self.journal, mode, surroundings.ns, value, place=place)
+            if self.journal.partition.outbox.backlog() > _MOST_BACKLOG:
+                self.journal.partition.flush()
 
     def heartbeat(self) -> None:
         self._progressed = time.monotonic()
@@ -180,11 +188,15 @@ class Scope:
                     ledger.withdraw(running_too=True)
             ledger.completions.wake()
         if self.loop:
-            waiting.call_on(self.loop, self._cancel_main)
+            async_bridge.call_on(self.loop, self._cancel_main)
 
     def _cancel_main(self) -> None:
         if isinstance(self.main, asyncio.Task) and self.main.cancel():
             self._noticed = True
+
+    def open_calls(self) -> list[str]:
+        """The names of the calls that it has made and that have no outcome yet, sleeps apart."""
+        return [f"{self.id}.{n}" for n in list(self._ledger.open)] if self._ledger else []
 
     def wake(self) -> None:
         """Have its waits look again at what they are waiting for."""
@@ -198,15 +210,15 @@ class Scope:
 
     def run(self, args: list[Any], kwargs: dict[str, Any], *, replay: bool) -> Any:
         """Run the function to its end. Raises `Paused` if it, or a call below it, has an unanswered question."""
-        if self.function.is_async != waiting.on_loop():
+        if self.function.is_async != async_bridge.on_loop():
             return self._run_elsewhere(lambda: self.run(args, kwargs, replay=replay))
         self.loop = asyncio.get_running_loop() if self.function.is_async else None
         self.replays = replay
-        self.holder.scopes.add(self)
+        self.author.scopes.add(self)
         try:
-            if self.holder.error:
-                raise self.holder.error
-            if not self.is_task and (caller := find_scope()) and caller.holder is self.holder:
+            if self.author.error:
+                raise self.author.error
+            if not self.is_task and (caller := find_scope()) and caller.author is self.author:
                 caller.check(notice=False)  # it may have ended while this nested entrypoint waited to be retried
             if replay:
                 self._past = self.journal.scope(self.id)
@@ -217,7 +229,7 @@ class Scope:
             self.close()
 
     def close(self) -> None:
-        self.holder.scopes.discard(self)
+        self.author.scopes.discard(self)
         for name in ("runtime", "config"):  # They refer back to this, and may hold a large context.
             vars(self).pop(name, None)
         self.error = self.error or RuntimeError(f"'{self.name}' has ended, so this branch of it cannot go on.")
@@ -228,16 +240,16 @@ class Scope:
 
     def abort_nested(self, ns: tuple[str, ...], error: BaseException, *, withdraw: bool = False) -> None:
         """Stop the entrypoints that this function is running under that namespace."""
-        for scope in list(self.holder.scopes):
-            if scope is not self and not scope.is_task and scope.frame.ns[: len(ns)] == ns:
+        for scope in list(self.author.scopes):
+            if scope is not self and not scope.is_task and scope.surroundings.ns[: len(ns)] == ns:
                 scope.abort(error, withdraw=withdraw, noticed=True)
 
     def _run_elsewhere(self, run: Callable[[], Any]) -> Any:
         """A sync function must stay off the caller's loop, and an async one needs a loop."""
-        body = (lambda: asyncio.run(waiting.bridged(run))) if self.function.is_async else run
-        future = waiting.in_thread(body, f"funcgraph-{self.name}")
+        body = (lambda: asyncio.run(async_bridge.bridged(run))) if self.function.is_async else run
+        future = async_bridge.in_thread(body, f"funcgraph-{self.name}")
         try:
-            waiting.wait(future)
+            async_bridge.wait(future)
         except BaseException as error:  # Ctrl-C, or the caller was cancelled
             self.abort(error, withdraw=True, noticed=True)
             raise
@@ -257,7 +269,7 @@ class Scope:
                 return context.run(self._call_function, args, kwargs), None
             self.main_context = context
             self.main = main = self.loop.create_task(self._await_function(args, kwargs), context=context)
-            outcome: tuple[Any, BaseException | None] = waiting.await_(main)
+            outcome: tuple[Any, BaseException | None] = async_bridge.await_(main)
             return outcome
         except BaseException as error:
             return None, error

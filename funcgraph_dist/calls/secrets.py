@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 from funcgraph_dist import codec
 from funcgraph_dist.codec.names import loaded
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.storage.records import pack, unpack
+from funcgraph_dist.storage.journal.records import pack, unpack
 from funcgraph_dist.types import CONF, Config
 
 

@@ -7,17 +7,18 @@ from typing import Any
 
 import click
 
-from funcgraph_dist.cli import actions, answers, inputs, words
+from funcgraph_dist.cli import inputs
 from funcgraph_dist.cli.progress import progress_bar
 from funcgraph_dist.cli.showing import describe, say_outcome
 from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json
-from funcgraph_dist.storage import link as links
-from funcgraph_dist.storage.inspection import Reader
-from funcgraph_dist.storage.inspection_progress import Tally
-from funcgraph_dist.storage.inspection_run import ACTIVE, find_run, get_run, outline, read_run
-from funcgraph_dist.storage.inspection_values import add_outcome
-from funcgraph_dist.storage.inspection_waits import add_waits
-from funcgraph_dist.storage.journal import Journal
+from funcgraph_dist.operations import actions, answers, words
+from funcgraph_dist.operations.progress import Tally
+from funcgraph_dist.operations.run_values import add_outcome
+from funcgraph_dist.operations.run_view import ACTIVE, find_run, get_run, outline, read_run
+from funcgraph_dist.operations.waits import add_waits
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.redis.reader import Reader
 from funcgraph_dist.types import Config
 
 _QUIET_SECONDS = 5
@@ -109,7 +110,10 @@ def delete(thread: str, yes: bool, as_json: bool) -> None:
 
 def _follow(reader: Reader, before: dict[str, Any]) -> None:
     """The body's own warnings go to a worker's log, so say here what it waits for, less and less often."""
-    tally = Tally(Journal(links.current(), before["id"], before["thread"]), before.get("events", 0))
+    tally = Tally(
+        Journal(namespace.current().partition_of(before["thread"]), before["id"], before["thread"]),
+        before.get("events", 0),
+    )
     began, patience, said = time.monotonic(), _QUIET_SECONDS, None
     with progress_bar(before["flow"], lambda: tally):
         while (record := get_run(reader, before["id"]))["status"] in ACTIVE:

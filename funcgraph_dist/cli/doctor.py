@@ -9,11 +9,11 @@ from typing import Any, Literal
 import click
 
 from funcgraph_dist.cli.terminal import Exit, console, json_option, say_json, status, table
-from funcgraph_dist.storage import connect
-from funcgraph_dist.storage.inspection import Reader
-from funcgraph_dist.storage.inspection_fleet import FleetView, read_fleet
-from funcgraph_dist.storage.inspection_waits import count_of, no_taker
-from funcgraph_dist.storage.keys import FORMAT
+from funcgraph_dist.operations.fleet_view import FleetView, read_fleet
+from funcgraph_dist.operations.waits import count_of, no_taker
+from funcgraph_dist.storage.redis import connect
+from funcgraph_dist.storage.redis.keys import FORMAT
+from funcgraph_dist.storage.redis.reader import Reader
 
 _NEARLY_FULL = 0.9
 

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from funcgraph_dist import codec
-from funcgraph_dist.cli.answers import meaning_of
-from funcgraph_dist.cli.words import clip, printable
+from funcgraph_dist.operations.answers import meaning_of
+from funcgraph_dist.operations.words import clip, printable
 from funcgraph_dist.pregel.config import WITHOUT, merge
 from funcgraph_dist.types import CONF, Config
 

@@ -6,12 +6,12 @@ from typing import Any, get_args
 
 import click
 
-from funcgraph_dist.cli import words
 from funcgraph_dist.cli.terminal import console, json_option, say, say_json, status, table, text
-from funcgraph_dist.storage.index import RunInfo, list_runs
-from funcgraph_dist.storage.inspection import Reader
-from funcgraph_dist.storage.inspection_fleet import QueueView, WorkerView, read_fleet
-from funcgraph_dist.storage.inspection_run import NotFoundError
+from funcgraph_dist.operations import words
+from funcgraph_dist.operations.fleet_view import QueueView, WorkerView, read_fleet
+from funcgraph_dist.operations.run_view import NotFoundError
+from funcgraph_dist.storage.redis.reader import Reader
+from funcgraph_dist.storage.run_index import RunInfo, list_runs
 from funcgraph_dist.types import RunStatus
 
 _MOST_TASKS = 8

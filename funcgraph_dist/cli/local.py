@@ -16,11 +16,11 @@ from urllib.parse import quote
 import watchfiles
 
 from funcgraph_dist import settings
-from funcgraph_dist.cli.actions import RefusedError
 from funcgraph_dist.cli.terminal import say
 from funcgraph_dist.errors import StorageError
-from funcgraph_dist.storage import link as links
-from funcgraph_dist.storage.inspection import Reader
+from funcgraph_dist.operations.actions import RefusedError
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.redis.reader import Reader
 
 _WORKER_GRACE, _REDIS_GRACE = 5, 30  # seconds
 
@@ -71,7 +71,7 @@ def redis_server(folder: Path) -> Iterator[tuple["subprocess.Popen[bytes]", str]
             try:
                 yield process, url
             finally:
-                links.close()
+                namespace.close()
 
 
 def _answers() -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from funcgraph_dist.cli import terminal
-from funcgraph_dist.cli.words import printable
 from funcgraph_dist.errors import StorageError
-from funcgraph_dist.storage.inspection_progress import Tally
+from funcgraph_dist.operations.progress import Tally
+from funcgraph_dist.operations.words import printable
 
 _RARER = ("waiting", "failed", "cancelled")  # shown only when there are any
 

@@ -14,12 +14,13 @@ import click
 from funcgraph_dist import codec, settings
 from funcgraph_dist.calls import hooks
 from funcgraph_dist.calls.scope import Scope
-from funcgraph_dist.cli import answers, inputs, words
+from funcgraph_dist.cli import inputs
 from funcgraph_dist.cli.progress import progress_bar
 from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json, stop
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.pregel.graph import Pregel
-from funcgraph_dist.storage.inspection_progress import Tally
+from funcgraph_dist.operations import answers, words
+from funcgraph_dist.operations.progress import Tally
+from funcgraph_dist.runs.graph import Pregel
 from funcgraph_dist.types import CONF, Command, Config, Interrupt
 
 

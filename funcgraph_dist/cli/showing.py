@@ -7,12 +7,12 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from funcgraph_dist.cli import words
 from funcgraph_dist.cli.terminal import console, json_option, say, say_json, status, text
-from funcgraph_dist.storage.inspection import Reader
-from funcgraph_dist.storage.inspection_run import Call, NotFoundError, RunView, find_run, pick, read_run
-from funcgraph_dist.storage.inspection_values import LARGEST, add_outcome, add_values
-from funcgraph_dist.storage.inspection_waits import add_waits, count_of
+from funcgraph_dist.operations import words
+from funcgraph_dist.operations.run_values import LARGEST, add_outcome, add_values
+from funcgraph_dist.operations.run_view import Call, NotFoundError, RunView, find_run, pick, read_run
+from funcgraph_dist.operations.waits import add_waits, count_of
+from funcgraph_dist.storage.redis.reader import Reader
 
 _MOST_SHOWN = 20  # questions and reasons
 _MOST_INDENTS = 12

@@ -14,11 +14,11 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from funcgraph_dist.cli.actions import RefusedError
-from funcgraph_dist.cli.words import printable
 from funcgraph_dist.errors import FuncgraphError, StorageError, ThreadBusyError
-from funcgraph_dist.pregel.given import LackingError
-from funcgraph_dist.storage.inspection_run import NotFoundError
+from funcgraph_dist.operations.actions import RefusedError
+from funcgraph_dist.operations.run_view import NotFoundError
+from funcgraph_dist.operations.words import printable
+from funcgraph_dist.runs.given import LackingError
 
 
 class Exit(enum.IntEnum):

@@ -15,6 +15,12 @@ from typing import Any
 from funcgraph_dist.errors import SerializationError
 
 _MAIN = ("__main__", "__mp_main__")
+# Users' data may hold these modules' classes, and replay compares encoded arguments, so the stored names never change.
+_STORED_AS = {
+    "funcgraph_dist.storage.store.items": "funcgraph_dist.storage.items",
+    "funcgraph_dist.storage.run_index": "funcgraph_dist.storage.index",
+}
+_MOVED_TO = {stored: module for module, stored in _STORED_AS.items()}
 
 _local_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _local_references: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -37,7 +43,7 @@ def module_name(name: str) -> str:
 def reference(cls: type) -> str:
     """Name a class for `find_class`."""
     module, home = module_name(cls.__module__), sys.modules.get(cls.__module__)
-    name = f"{module}:{cls.__qualname__}"
+    name = f"{_STORED_AS.get(module, module)}:{cls.__qualname__}"
     if _member(home, cls.__qualname__) is cls:
         return name
     if "<locals>" not in name:
@@ -56,6 +62,7 @@ def find_class(ref: str) -> type:
     """The loaded class that a reference names. The caller must check that data may make one."""
     name, local, _ = ref.partition("#")
     module, _, path = name.partition(":")
+    module = _MOVED_TO.get(module, module)
     if local:
         # Once the original is gone, its function has been run again, and the newest class of that name succeeds it.
         for key in (ref, name):

@@ -3,8 +3,8 @@
 import bisect
 from typing import NamedTuple
 
-from funcgraph_dist.storage.inspection_run import Call, RunView
-from funcgraph_dist.storage.records import OPEN
+from funcgraph_dist.operations.run_view import Call, RunView
+from funcgraph_dist.storage.journal.records import OPEN
 
 _SHORTEST_GAP = 5000  # ms
 _GAP_SHARE = 0.08

@@ -10,12 +10,12 @@ from celery.concurrency import get_implementation
 from celery.concurrency.prefork import TaskPool as Prefork
 
 from funcgraph_dist import settings
-from funcgraph_dist.calls.executors import SYNC_SLOTS
+from funcgraph_dist.attempts.executors import SYNC_SLOTS
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.fleet import keeper, logs
 from funcgraph_dist.fleet.pool import Pool
 from funcgraph_dist.fleet.worker import WorkerStep
-from funcgraph_dist.storage import link as links
+from funcgraph_dist.storage import namespace
 
 
 def new_app(transport: str) -> Any:
@@ -52,7 +52,7 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
         if settings.current().embedded:
             raise StorageError("A worker needs a real Redis. Set FUNCGRAPH_REDIS_URL, as in redis://localhost:6379/0.")
         keeper.describe(settings.current())
-        links.current()
+        namespace.current()
     except (StorageError, ValueError) as error:
         raise SystemExit(str(error)) from None  # Celery would only log any other exception, and go on
     # A pool named in the settings would win even over `-P prefork`, so the default is put in here.

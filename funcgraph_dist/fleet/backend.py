@@ -9,13 +9,13 @@ from celery import states
 from celery.backends.redis import RedisBackend
 from celery.exceptions import TimeoutError as ResultTimeout
 
-from funcgraph_dist import codec, settings, waiting
+from funcgraph_dist import async_bridge, codec, settings
 from funcgraph_dist.fleet.transport import key_prefix
-from funcgraph_dist.storage import connect, records
-from funcgraph_dist.storage import link as links
-from funcgraph_dist.storage.events import News
-from funcgraph_dist.storage.index import time_of
-from funcgraph_dist.storage.journal import Journal
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.journal import records
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.redis import commands, connect
+from funcgraph_dist.storage.run_index import time_of
 
 _CALL_ID = re.compile(r"([0-9a-f]{25})-([0-9a-f]{16}\.\d+)")
 _STATES = {
@@ -45,7 +45,7 @@ class JournalBackend(RedisBackend):  # type: ignore[misc]
         found = _CALL_ID.fullmatch(task_id)
         if not found:
             return super()._get_task_meta_for(task_id)
-        journal = Journal(links.current(), found[1], "")
+        journal = Journal(namespace.current().partition_of_run(found[1]), found[1], "")
         run, calls = journal.run(), journal.records([found[2]])
         if not run or not calls:
             return {"task_id": task_id, "status": states.PENDING, "result": None}
@@ -77,15 +77,17 @@ class JournalBackend(RedisBackend):  # type: ignore[misc]
         found = _CALL_ID.fullmatch(result.id)
         if not found:
             return super().wait_for_pending(result, callback, propagate, **options)
-        link, timeout = links.current(), options.get("timeout")
+        partition, timeout = namespace.current().partition_of_run(found[1]), options.get("timeout")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
-            with link.part(News).expect(found[1]) as news:
-                link.request(("follow", found[1], ""))  # before reading, so that no outcome slips in between
+            with partition.news.expect(found[1]) as news:
+                partition.ask(
+                    commands.follow_events(run_id=found[1], seen=None)
+                )  # before reading, so that no outcome slips in between
                 if result.ready():
                     return result.maybe_throw(callback=callback, propagate=propagate)
-                if Journal(link, found[1], "").run() is None:
+                if Journal(partition, found[1], "").run() is None:
                     raise LookupError(f"The call {result.id} is unknown: its run was deleted, or has expired.")
                 if (left := deadline - time.monotonic()) <= 0:
                     raise ResultTimeout(f"The call {result.id} is still {result.state} after {timeout} s.")
-                waiting.wait(news, min(left, 2))
+                async_bridge.wait(news, min(left, 2))

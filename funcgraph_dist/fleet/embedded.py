@@ -4,15 +4,14 @@ import threading
 
 from celery.worker import WorkController
 
-from funcgraph_dist.calls.executors import SYNC_SLOTS
+from funcgraph_dist.attempts.executors import SYNC_SLOTS
 from funcgraph_dist.errors import FuncgraphError
 from funcgraph_dist.fleet.app import new_app
 from funcgraph_dist.fleet.pool import Pool
-from funcgraph_dist.storage.link import Link
 
 
 class EmbeddedWorker:
-    def __init__(self, link: Link) -> None:
+    def __init__(self) -> None:
         self._app = new_app("memory")
         # Imported later, while Ctrl-C cancels a task, the backend would make Python forget the signal and exit with 1.
         self._app.backend  # noqa: B018

@@ -18,12 +18,13 @@ import tempfile
 import psutil
 import redis
 
-from funcgraph_dist.calls import vitals
-from funcgraph_dist.calls.jobs import STUCK_LEASES
+from funcgraph_dist.attempts import vitals
+from funcgraph_dist.attempts.vitals import STUCK_LEASES
 from funcgraph_dist.settings import Settings
-from funcgraph_dist.storage import connect, script
-from funcgraph_dist.storage.keys import Keys
-from funcgraph_dist.storage.link import Link
+from funcgraph_dist.storage.redis import commands, connect, library
+from funcgraph_dist.storage.redis.command import Command
+from funcgraph_dist.storage.redis.keys import Keys
+from funcgraph_dist.storage.redis.partition import Partition
 
 logger = logging.getLogger("funcgraph_dist")
 
@@ -33,7 +34,7 @@ _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIG
 class Keeper:
     """Make it on the main thread."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, partition: Partition) -> None:
         with tempfile.TemporaryFile() as file:
             file.truncate(vitals.SIZE)
             memory = os.dup(file.fileno())
@@ -45,7 +46,8 @@ class Keeper:
         signal.set_wakeup_fd(written, warn_on_full_buffer=False)
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
         self._shared = memory, signals
-        self._orders = f"{json.dumps([os.getpid(), link.id, *self._shared])}\n{describe(link.settings)}\n".encode()
+        facts = json.dumps([os.getpid(), partition.process_id, *self._shared])
+        self._orders = f"{facts}\n{describe(partition.settings)}\n".encode()
         self._start()
 
     def _start(self) -> None:
@@ -98,11 +100,11 @@ class _Keeping:
                     if not (numbers := os.read(self._signals, 4096)):
                         break
                     self._is_stopping |= any(number in _STOP_SIGNALS for number in numbers)
-        self._send("lapse")
+        self._send(commands.report_death())
 
     def _renew(self) -> None:
         is_stuck = self._vitals.silent_for() > STUCK_LEASES * self._lease
-        self._send("renew", int(is_stuck), " ".join(self._claim_unbegun() if is_stuck else ()))
+        self._send(commands.keep_alive(is_stuck=is_stuck, unbegun=self._claim_unbegun() if is_stuck else ()))
 
     def _claim_unbegun(self) -> list[str]:
         held: dict[bytes, bytes] = {}
@@ -113,12 +115,13 @@ class _Keeping:
         }
         return [fences[grant] for grant in self._vitals.claim(fences)]
 
-    def _send(self, verb: str, *arguments: object) -> None:
-        batch = [self._process_id, 0, 0, "", *(("stopping", 0) * self._is_stopping), verb, len(arguments), *arguments]
+    def _send(self, command: Command[None]) -> None:
+        both = [commands.mark_stopping(), command] if self._is_stopping else [command]
+        batch = [self._process_id, 0, 0, "", *library.flatten(both)]
         with contextlib.suppress(redis.RedisError):
             connection = self._pool.get_connection()
             try:
-                connect.exchange(connection, lambda: script.run(connection, self._keys.prefix, batch))
+                connect.exchange(connection, lambda: library.run(connection, self._keys.prefix, batch))
             finally:
                 self._pool.release(connection)
 

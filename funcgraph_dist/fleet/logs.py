@@ -6,7 +6,7 @@ from typing import Any
 from celery import current_task
 
 from funcgraph_dist.calls.context import CURRENT
-from funcgraph_dist.storage.keys import thread_id_of
+from funcgraph_dist.storage.redis.keys import thread_id_of
 
 FORMAT = "[%(asctime)s: %(levelname)s/%(processName)s] %(funcgraph)s%(message)s"
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from celery.concurrency.base import BasePool, apply_target
 
-from funcgraph_dist.calls.executors import Loop, Threads, run_on
-from funcgraph_dist.calls.jobs import Jobs
-from funcgraph_dist.storage import link as links
+from funcgraph_dist.attempts.executors import Threads, run_on
+from funcgraph_dist.attempts.process import process_in
+from funcgraph_dist.storage import namespace
 
 
 class Pool(BasePool):  # type: ignore[misc]
@@ -20,8 +20,7 @@ class Pool(BasePool):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._link = links.current()
-        self._jobs = self._link.part(Jobs)
+        self._jobs = process_in(namespace.current().home).jobs
         self._threads = Threads(self.limit)
         self._unfinished: set[object] = set()
         self._pid = os.getpid()
@@ -50,8 +49,8 @@ class Pool(BasePool):  # type: ignore[misc]
             finally:
                 self._unfinished.discard(trace)
 
-        if job and job.lane["kind"] == "async":
-            job.loop = self._link.part(Loop).loop
+        if job and job.lane.kind == "async":
+            job.loop = self._jobs.loop
             run_on(job.loop, run)
         else:
             if job:

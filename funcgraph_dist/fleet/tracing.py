@@ -7,12 +7,19 @@ from typing import Any
 from celery import Task
 from celery.exceptions import Ignore, Retry
 
+from funcgraph_dist.attempts.attempt import run_attempt
+from funcgraph_dist.attempts.job import HandedBack, Job
+from funcgraph_dist.attempts.process import process_in
 from funcgraph_dist.calls import registry
-from funcgraph_dist.calls.jobs import HandedBack, Job, Jobs
-from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.calls.task import Task as OurTask
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError
-from funcgraph_dist.storage import link as links
-from funcgraph_dist.storage.records import fault_error
+from funcgraph_dist.futures.pausing import Paused
+from funcgraph_dist.runs import started
+from funcgraph_dist.runs.graph import Pregel
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.journal.records import fault_error
+from funcgraph_dist.storage.redis.messages import parse_job
+from funcgraph_dist.storage.redis.partition import Partition
 
 logger = logging.getLogger("funcgraph_dist")
 
@@ -29,14 +36,18 @@ class Message:
             "task": job.spec.task,
             "id": job.call_id,
             "root_id": run_id,
-            "retries": job.failures,
+            "retries": job.granted.failures,
             "fence": job.fence,
             "thread": job.journal.thread,
             "headers": {},  # without this, Celery sifts the others for custom ones, in each attempt
         }
-        self.delivery_info = {"exchange": "", "routing_key": job.lane["queue"]}
+        self.delivery_info = {"exchange": "", "routing_key": job.lane.queue}
         self.payload: tuple[list[Any], dict[str, Any], dict[str, Any]]
-        self.body = self.payload = ([job.fence, job.journal.link.id, *job.message] if whole else [job.fence], {}, {})
+        self.body = self.payload = (
+            [job.fence, job.journal.partition.process_id, *job.granted.fields] if whole else [job.fence],
+            {},
+            {},
+        )
 
 
 def celery_task(identity: str) -> Any:
@@ -51,29 +62,31 @@ def celery_task(identity: str) -> Any:
     return type(identity, (Task,), options | {"run": staticmethod(_run), "__module__": __name__})()
 
 
-def _link() -> links.Link:
+def _partition() -> Partition:
     """A child of the prefork pool connects at its first job, and Redis may be away just then."""
     while True:
         try:
-            return links.current()
+            return namespace.current().home
         except StorageError as error:
             logger.warning("%s Waiting for it to come back.", error)
             time.sleep(1)
 
 
 def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
-    link = _link()
-    jobs = link.part(Jobs)
+    partition = _partition()
+    jobs = process_in(partition).jobs
     job = jobs.live.get(fence)
     if not message and (job is None or not job.begin()):
         raise Ignore
     if job is None:  # in a child of the prefork pool
-        job = Job(jobs, message, worker_id)
-        job.read_spec()
+        job = Job(jobs, parse_job(*message), worker_id)
     job.is_leaf = bool(message)
     try:
-        if runnable := registry.find(job.spec.kind, job.spec.task):
-            return runnable.attempt(job)
+        runnable = registry.find(job.spec.kind, job.spec.task)
+        if isinstance(runnable, OurTask):
+            return run_attempt(runnable, job)
+        if isinstance(runnable, Pregel):
+            return started.carry(runnable, job)
         raise fault_error("unknown", job.spec.task)
     except (Paused, HandedBack):
         raise Ignore from None
@@ -90,4 +103,4 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
         raise FuncgraphError(f"'{job.spec.task}' raised {error!r}.") from error
     finally:
         if message:
-            link.request()  # a child may be ended as soon as it returns
+            partition.flush()  # a child may be ended as soon as it returns

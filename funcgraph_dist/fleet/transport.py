@@ -15,9 +15,9 @@ import redis
 from kombu.transport import redis as stock
 
 from funcgraph_dist import settings
-from funcgraph_dist.storage import connect
-from funcgraph_dist.storage import link as links
-from funcgraph_dist.storage.keys import Keys
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.redis import commands, connect
+from funcgraph_dist.storage.redis.keys import Keys
 
 logger = logging.getLogger("funcgraph_dist")
 
@@ -84,7 +84,7 @@ class Channel(stock.Channel):
 
     def _purge(self, queue: str) -> int:
         total = int(super()._purge(queue))  # type: ignore[no-untyped-call]
-        while purged := int(links.current().request(("purge", queue))[0]):
+        while purged := namespace.current().home.ask(commands.purge_queue(queue=queue)):
             total += purged
         return total
 

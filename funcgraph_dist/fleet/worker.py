@@ -2,10 +2,10 @@
 
 import functools
 import gc
-import json
 import logging
 import os
 import threading
+from concurrent.futures import Future
 from importlib.metadata import version
 from typing import Any
 
@@ -13,16 +13,23 @@ from celery import bootsteps, signals
 from celery.app.trace import build_tracer
 from celery.worker import state
 
+from funcgraph_dist import async_bridge
+from funcgraph_dist.attempts.executors import ASYNC_SLOTS
+from funcgraph_dist.attempts.job import HandedBack, Job
+from funcgraph_dist.attempts.process import process_in
+from funcgraph_dist.attempts.sleepers import hand_back_sleepers
 from funcgraph_dist.calls import registry
-from funcgraph_dist.calls.executors import ASYNC_SLOTS
-from funcgraph_dist.calls.jobs import HandedBack, Job, Jobs
 from funcgraph_dist.errors import RunCancelledError
 from funcgraph_dist.fleet import tracing
 from funcgraph_dist.fleet.keeper import Keeper
 from funcgraph_dist.fleet.pool import Pool
-from funcgraph_dist.storage import link as links
-from funcgraph_dist.storage.keys import FORMAT
-from funcgraph_dist.storage.records import fault_error
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.journal.records import fault_error
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.command import Command
+from funcgraph_dist.storage.redis.commands import WorkerFacts
+from funcgraph_dist.storage.redis.keys import FORMAT
+from funcgraph_dist.storage.redis.lanes import SlotKind
 
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -31,14 +38,15 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
         self._worker = worker
-        self._link = links.current()
-        self._jobs = self._link.part(Jobs)
+        self._partition = namespace.current().home
+        self._jobs = process_in(self._partition).jobs
         self._is_default = issubclass(worker.pool_cls, Pool)
         self._lock = threading.RLock()
         self._known: set[str] = set()
-        self._offered = ""
+        self._offered: Command[None] | None = None
         self._in_pool: set[Job] = set()
         self._dropped: set[Job] = set()
+        self._handing_back: Future[None] | None = None
         self.ready = threading.Event()
         worker.funcgraph = self
         for kind, identity in registry.registered():
@@ -58,42 +66,42 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._drain()
 
     def _join(self) -> None:
-        link = self._link
-        if not link.settings.embedded:
-            keeper = Keeper(link)
+        partition = self._partition
+        if not partition.settings.embedded:
+            keeper = Keeper(partition)
             self._jobs.vitals = keeper.vitals
-            link.on_tick.append(keeper.revive)
-            link.on_listen.append(keeper.vitals.beat)
-            link.on_failure.append(_exit)
+            partition.on_tick.append(keeper.revive)
+            partition.on_listen.append(keeper.vitals.beat)
+            partition.on_failure.append(_exit)
             gc.collect()
             gc.freeze()  # or each full collection goes through all that the worker imported
         self._jobs.deliver = self._deliver
         registry.on_register.append(self._learn)
-        link.on_close.append(lambda: registry.on_register.remove(self._learn))
-        link.on_tick.append(self._on_tick)
-        link.on_forgotten.append(self._introduce)
+        partition.on_close.append(lambda: registry.on_register.remove(self._learn))
+        partition.on_tick.append(self._on_tick)
+        partition.on_forgotten.append(self._introduce)
         self._introduce()
         self.ready.set()
 
     def _introduce(self) -> None:
-        self._offered = ""
+        self._offered = None
         for kind, identity in registry.registered():
             self._learn(kind, identity)
-        self._jobs.send_floors()
+        self._jobs.slots.send_refusals()
         self.offer()
 
     def offer(self) -> None:
         """Tell Redis what this worker serves, if that has changed: queues can be added while it runs."""
         worker = self._worker
         size = worker.max_concurrency or worker.concurrency
-        facts = {"pid": os.getpid(), "version": _version(), "format": FORMAT, "pool": worker.pool_cls.__module__}
-        slots = {"sync": size, "async": ASYNC_SLOTS if self._is_default else size}
+        facts = WorkerFacts(os.getpid(), _version(), FORMAT, worker.pool_cls.__module__)
+        slots: dict[SlotKind, int] = {"sync": size, "async": ASYNC_SLOTS if self._is_default else size}
         with self._lock:
             queues = sorted(worker.app.amqp.queues.consume_from)
-            offer = json.dumps({"name": worker.hostname, "slots": slots, "queues": queues, "worker": facts})
+            offer = commands.offer_slots(name=worker.hostname, slots=slots, queues=queues, worker=facts)
             if offer != self._offered:
                 self._offered = offer
-                self._link.send(("serve", offer))
+                self._partition.send(offer)
 
     def _add_task(self, kind: str, identity: str) -> Any:
         if kind == "run" and not self._is_default:  # a body waits for children, which other pools cannot
@@ -112,12 +120,12 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             if task.name not in consumer.strategies:
                 task.__trace__ = build_tracer(task.name, task, consumer.app.loader, consumer.hostname, app=consumer.app)
                 consumer.strategies[task.name] = task.start_strategy(consumer.app, consumer)
-        self._link.send(("know", task.name))
+        self._partition.send(commands.add_known_task(task=task.name))
 
     def _deliver(self, job: Job) -> None:
         if job.spec.task not in self._known:  # admission chose this worker by the lane, so the two disagree
-            job.fail(fault_error("corrupt", job.lane["task"]))
-        elif self._jobs.draining and job.depth < json.loads(self._jobs.floors())[job.lane["kind"]]:
+            job.fail(fault_error("corrupt", job.lane.task))
+        elif self._jobs.slots.is_draining and job.depth < (self._jobs.slots.refusals().least_depth or 0):
             job.finish("returned")
         elif self._is_default:
             self._consume(job)
@@ -142,9 +150,9 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _on_tick(self) -> None:
         self.offer()
-        if self._jobs.draining:
-            self._hand_back_sleepers()
-        self._in_pool -= {job for job in list(self._in_pool) if job.finished}
+        if self._jobs.slots.is_draining and (self._handing_back is None or self._handing_back.done()):
+            self._handing_back = async_bridge.in_thread(lambda: hand_back_sleepers(self._jobs), "funcgraph-sleepers")
+        self._in_pool -= {job for job in list(self._in_pool) if job.verdict}
         if self._in_pool:  # prefork can miss the death of a child, and by itself looks again only after 5 s
             self._worker.consumer.call_soon(self._worker.pool.maintain_pool)
         # A stock pool drops what is queued when the broker reconnects. Celery also forgets a job just before it
@@ -155,33 +163,25 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _drain(self, **_: Any) -> None:
         """Take no new work. Started runs may last for hours, so they move to another worker; their calls carry on."""
-        if self._jobs.draining:
+        if self._jobs.slots.is_draining:
             return
-        self._jobs.draining = True
-        self._jobs.send_floors()
+        self._jobs.slots.is_draining = True
+        self._jobs.slots.send_refusals()
         for job in list(self._jobs.live.values()):
             if job.depth == 0:
                 job.finish("returned")
                 job.stop(HandedBack())
 
-    def _hand_back_sleepers(self) -> None:
-        """A task that only waits for long sleeps, its own or its children's, now unwinds as a started run would."""
-        for job in list(self._jobs.live.values()):
-            if job.lane["kind"] in ("sync", "async"):
-                job.may_sleep = True
-                for scope in list(job.scopes):
-                    scope.wake()
-
 
 def _exit() -> None:
-    """Without its link a worker can report nothing, so it leaves its jobs to others and itself to its supervisor."""
+    """The worker can report nothing any more, so it leaves its jobs to others and itself to its supervisor."""
     logging.shutdown()
     os._exit(1)
 
 
 def _on_ack(job: Job, *_: Any) -> None:
     """Celery is done with the job. Usually it has reported already, from this process or from a pool's child."""
-    if not job.finished:
+    if not job.verdict:
         job.fail(RunCancelledError(f"Celery revoked a call of '{job.spec.task}', or stopped it at its time limit."))
 
 

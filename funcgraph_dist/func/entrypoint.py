@@ -11,12 +11,12 @@ from funcgraph_dist.calls import registry
 from funcgraph_dist.calls.function import signature_of
 from funcgraph_dist.calls.policies import renamed
 from funcgraph_dist.pregel.channels import EphemeralValue, LastValue
-from funcgraph_dist.pregel.graph import Pregel
 from funcgraph_dist.pregel.nodes import ChannelWrite, ChannelWriteEntry, PregelNode
+from funcgraph_dist.runs.graph import Pregel
 from funcgraph_dist.storage.cache import RedisCache
-from funcgraph_dist.storage.records import short_name
+from funcgraph_dist.storage.journal.records import short_name
 from funcgraph_dist.storage.saver import RedisSaver
-from funcgraph_dist.storage.store import BaseStore
+from funcgraph_dist.storage.store.store import BaseStore
 from funcgraph_dist.types import END, PREVIOUS, START, CachePolicy, RetryPolicy, Seconds, TimeoutPolicy
 
 R = TypeVar("R")

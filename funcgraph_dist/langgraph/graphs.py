@@ -15,9 +15,9 @@ from langgraph.store.base import BaseStore
 from langgraph.types import Command
 
 import funcgraph_dist as ours
-from funcgraph_dist import waiting
+from funcgraph_dist import async_bridge
 from funcgraph_dist.calls import context, hooks
-from funcgraph_dist.calls.pausing import Paused
+from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.langgraph import inner, nodes, private
 
 
@@ -52,7 +52,7 @@ def _astream(astream: Callable[..., Any], graph: Pregel[Any], args: Any, kwargs:
     input, config, options, caller = _prepare(graph, *args, **kwargs)
 
     async def inside() -> AsyncIterator[Any]:
-        run = await waiting.bridged(inner.InnerGraph, graph, input, config, caller)
+        run = await async_bridge.bridged(inner.InnerGraph, graph, input, config, caller)
         with run.running():
             async with contextlib.aclosing(astream(run.input, run.config, **options)) as chunks:
                 async for chunk in chunks:

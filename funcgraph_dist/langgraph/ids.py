@@ -8,7 +8,7 @@ import wrapt
 from langchain_core.messages import BaseMessage, BaseMessageChunk, convert_to_messages
 
 from funcgraph_dist.calls.context import CURRENT
-from funcgraph_dist.calls.ids import MessageIds
+from funcgraph_dist.replay.message_ids import MessageIds
 
 
 def _caller() -> tuple[MessageIds | None, bool]:

@@ -18,13 +18,13 @@ from langgraph.store.base import BaseStore
 from langgraph.types import Command
 
 from funcgraph_dist import codec
-from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.langgraph import private
 from funcgraph_dist.langgraph.saver import RedisCheckpointSaver
-from funcgraph_dist.storage.journal import Journal, encode
-from funcgraph_dist.storage.records import Question, question_id
+from funcgraph_dist.storage.journal.journal import Journal, encode
+from funcgraph_dist.storage.journal.records import Question, question_id
 from funcgraph_dist.types import CONF, CONFIG_KEY_CALL
 
 _PAGE = 100
@@ -70,7 +70,7 @@ class _JournalSaver(InMemorySaver):
         place = {key: config["configurable"].get(key) for key in ("thread_id", "checkpoint_ns", "checkpoint_id")}
         data = encode([method, place, *args], "the state of a graph")
         with self._lock:
-            self._journal.write("put", f"{self._prefix}{next(self._numbers)}", self._journal.stow(data))
+            self._journal.put(f"{self._prefix}{next(self._numbers)}", self._journal.stow(data))
             return self._apply(method, place, *args)
 
     def _apply(self, method: str, place: dict[str, Any], *args: Any) -> Any:
@@ -97,7 +97,7 @@ class InnerGraph:
         self.questions: dict[str, Question] = {}  # that calls of its nodes have asked
         self._graph_name = graph.name
         self._journal = journal = caller.journal
-        checkpointed = caller.frame.checkpointed
+        checkpointed = caller.surroundings.checkpointed
         try:
             data = encode(input, f"the input of '{graph.name}'")
         except SerializationError:
@@ -114,13 +114,13 @@ class InnerGraph:
         answers = zip(asked, journal.get([f"{id}:answer" for id in asked.values()]), strict=True)
         resume = {id: journal.load(answer, "the answer to an interrupt") for id, answer in answers if answer}
         self._given = {id: asked[id] for id in resume}
-        store = caller.frame.store if graph.store is None else graph.store
+        store = caller.surroundings.store if graph.store is None else graph.store
         store = store if isinstance(store, BaseStore) else None  # LangGraph would trip over a stand-in for one
         self.config: RunnableConfig = {
             **config,
             "configurable": {
-                **private.unplaced({**caller.frame.config[CONF], **_own_entries(graph, config)}),
-                "thread_id": caller.frame.thread_id or journal.run_id,
+                **private.unplaced({**caller.surroundings.config[CONF], **_own_entries(graph, config)}),
+                "thread_id": caller.surroundings.thread_id or journal.run_id,
                 "checkpoint_ns": "",
                 private.INNER: self,
                 private.TASK_ID: caller.task_id,
@@ -129,7 +129,7 @@ class InnerGraph:
                 private.RESUME_MAP: resume,
                 private.SCRATCHPAD: None,
                 private.STREAM: StreamProtocol(lambda chunk: None, set()),
-                private.RUNTIME: Runtime(context=caller.frame.context, store=store, stream_writer=caller.write),
+                private.RUNTIME: Runtime(context=caller.surroundings.context, store=store, stream_writer=caller.write),
             },
         }
 
@@ -157,12 +157,12 @@ class InnerGraph:
         except ValueError:  # an answer that failed its response_schema would fail every resume: ask again
             for interrupt_id, id in self._given.items():
                 if self._question_id(interrupt_id) == id:
-                    self._journal.write("put", f"{id}:answer", "")
+                    self._journal.delete(f"{id}:answer")
             raise
         finally:
             for interrupt_id, id in self._given.items():
                 if self._question_id(interrupt_id) != id:
-                    self._journal.write("put", f"{id}:used", 1)
+                    self._journal.put(f"{id}:used", 1)
 
     def _question(self, interrupt: Any) -> Question:
         value = self._journal.stow(encode(interrupt.value, f"a question of '{self._graph_name}'"))
@@ -181,5 +181,7 @@ def is_inner(graph: Pregel[Any], config: RunnableConfig, caller: Scope) -> bool:
     thread_id = own.get("thread_id")
     if graph.checkpointer is True:  # LangGraph refuses it: there is no parent graph to remember it between turns
         return False
-    handed_on = CONFIG_KEY_CALL in own and caller.frame.checkpointed and str(thread_id) == caller.frame.thread_id
+    handed_on = (
+        CONFIG_KEY_CALL in own and caller.surroundings.checkpointed and str(thread_id) == caller.surroundings.thread_id
+    )
     return not graph.checkpointer or thread_id is None or handed_on

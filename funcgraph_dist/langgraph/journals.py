@@ -3,8 +3,10 @@
 import hashlib
 from typing import Any
 
-from funcgraph_dist.storage import link as links
-from funcgraph_dist.storage.keys import thread_key
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.commands import ThreadOptions
+from funcgraph_dist.storage.redis.keys import thread_key
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import Seconds, to_seconds
 
@@ -20,16 +22,16 @@ def _space(thread_id: Any) -> str:
 def thread(thread_id: Any, task_id: str, ttl: Seconds | None) -> Thread:
     """LangGraph's task id stays the same on a resume and a retry, and changes with a new turn or a fork."""
     seconds = None if ttl is None else to_seconds(ttl, "configurable['journal_ttl']")
-    options = {
-        "leased": True,  # lists it in its space, for `delete`
-        "seize": True,  # LangGraph says who runs a node, so the latest process to do so fences out any other
-        "ttl": round(min(seconds or _FINISHED_TTL, _FINISHED_TTL) * 1000),
-    }
-    if seconds:
-        options["keep"] = round(seconds * 1000)
-    return Thread(links.current(), thread_key(_space(thread_id), f"{thread_id}/{task_id}"), options)
+    options = ThreadOptions(
+        ttl=round(min(seconds or _FINISHED_TTL, _FINISHED_TTL) * 1000),
+        keep=round(seconds * 1000) if seconds else None,
+        leased=True,
+        seize=True,
+    )
+    key = thread_key(_space(thread_id), f"{thread_id}/{task_id}")
+    return Thread(namespace.current().partition_of(key), key, options)
 
 
 def delete(thread_id: Any) -> None:
     """Cancel and delete the calls of every node on one of LangGraph's threads."""
-    links.current().request(("delete_space", _space(thread_id)))
+    namespace.current().home.ask(commands.delete_key_space(key_space=_space(thread_id)))

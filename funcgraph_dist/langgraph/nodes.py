@@ -13,12 +13,12 @@ from greenlet import greenlet
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.config import get_config
 
-from funcgraph_dist import waiting
+from funcgraph_dist import async_bridge
 from funcgraph_dist.calls import branches
 from funcgraph_dist.calls.context import CURRENT
-from funcgraph_dist.calls.ids import MessageIds
 from funcgraph_dist.langgraph import private, refusals
 from funcgraph_dist.langgraph.scopes import InnerNodeScope, NodeScope, RootNodeScope
+from funcgraph_dist.replay.message_ids import MessageIds
 
 
 class Node:
@@ -60,7 +60,7 @@ def node_scope() -> NodeScope | None:
         config = get_config()
         if config["metadata"].get("langgraph_checkpoint_ns") != node.place:
             return None  # a branch that has outlived a node of a subgraph
-        # In a greenlet of its own a wait blocks the thread. Under `waiting.bridged` it would let the loop run another
+        # In a greenlet of its own a wait blocks the thread. Under `bridged` it would let the loop run another
         # branch of the node, which would then wait for the lock for ever.
         opener = greenlet(InnerNodeScope if config["configurable"].get(private.INNER) else RootNodeScope)
         opener.gr_context = copy_context()
@@ -120,7 +120,7 @@ def _fail(error: BaseException | None, *, run_id: UUID, returned: Any = None, **
 
 async def _afail(error: BaseException | None, *, run_id: UUID, returned: Any = None, **_: Any) -> None:
     if scope := _ending(run_id, returned):
-        await (waiting.bridged if scope.loop else asyncio.to_thread)(scope.end, error, returned)
+        await (async_bridge.bridged if scope.loop else asyncio.to_thread)(scope.end, error, returned)
 
 
 def _end(outputs: Any, *, run_id: UUID, **_: Any) -> None:

@@ -19,7 +19,7 @@ _COPIERS = ("ensure_config", "merge_configs", "patch_config", "patch_configurabl
 
 def _current_reads() -> Reads | None:
     scope = CURRENT.get()
-    return scope.holder.reads if scope else None
+    return scope.author.reads if scope else None
 
 
 def _watching(copier: Callable[..., Any]) -> Callable[..., Any]:

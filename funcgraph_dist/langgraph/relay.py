@@ -13,22 +13,22 @@ from langchain_core.messages import BaseMessage, BaseMessageChunk, message_chunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 from langchain_core.runnables import RunnableConfig
 
-from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.log import Log
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import FuncgraphError
-from funcgraph_dist.pregel.streams import Chunks
-from funcgraph_dist.storage.events import Event
-from funcgraph_dist.storage.link import Link
+from funcgraph_dist.runs.streams import Chunks
+from funcgraph_dist.storage.journal.events import Event
+from funcgraph_dist.storage.redis.messages import ChunkRelayed
 
 
 class Relay:
-    def __init__(self, holder: Holder, config: RunnableConfig, writer: Callable[[Any], None]) -> None:
+    def __init__(self, author: Author, config: RunnableConfig, writer: Callable[[Any], None]) -> None:
         self.log = Log(stash=True)
-        self._holder = holder
+        self._author = author
         self._writer = writer
         self._metadata = config["metadata"]
-        self._chunks = Chunks(holder.journal, {"custom", "messages"}, subgraphs=True, stash=self.log.stash)
+        self._chunks = Chunks(author.journal, {"custom", "messages"}, subgraphs=True, stash=self.log.stash)
         self._context = contextvars.copy_context()  # LangGraph's writer reads the node's config from it
         # Only the handlers that feed streams: any other is the user's code, which must stay off the listener's thread.
         handlers = getattr(config.get("callbacks"), "handlers", ())
@@ -36,8 +36,8 @@ class Relay:
         self._parent_run_id = getattr(config.get("callbacks"), "parent_run_id", None)
         self._replies: dict[Any, tuple[CallbackManagerForLLMRun, list[Any]]] = {}
         self._local: set[str] = set()  # the task ids of bodies whose models the graph hears directly
-        self._relays = holder.journal.link.part(_Relays).by_run
-        self._relays[holder.journal.run_id] = self
+        self._relays = author.router.relays
+        self._relays[author.journal.run_id] = self.take
 
     @property
     def wants_tokens(self) -> bool:
@@ -45,21 +45,21 @@ class Relay:
 
     def has_other_reader(self, body: Scope) -> bool:
         """A body in the node's process has the graph's own handlers. It logs tokens only for a stream of itself."""
-        if body.frame.log is self.log:
+        if body.surroundings.log is self.log:
             return False
         self._local.add(body.task_id)
         return True
 
     def close(self) -> None:
-        if self._relays.get(self._holder.journal.run_id) is self:
-            del self._relays[self._holder.journal.run_id]
+        if self._relays.get(self._author.journal.run_id) == self.take:
+            del self._relays[self._author.journal.run_id]
 
-    def take(self, mode: str, payload: bytes) -> None:
+    def take(self, relayed: ChunkRelayed) -> None:
         try:
-            for chunk in self._chunks.of([Event(0, mode, "0", 0, payload)]):
-                self._context.run(self._writer if mode == "custom" else self._token, chunk.data)
+            for chunk in self._chunks.of([Event(0, relayed.mode, "0", 0, relayed.payload)]):
+                self._context.run(self._writer if relayed.mode == "custom" else self._token, chunk.data)
         except FuncgraphError as unreadable:
-            self._holder.stop(unreadable)
+            self._author.stop(unreadable)
 
     def _token(self, pair: tuple[BaseMessage, dict[str, Any]]) -> None:
         """Act out the worker's reply as a chat model's run in this node, which is what LangGraph's streams watch."""
@@ -84,13 +84,3 @@ class Relay:
             message = message_chunk_to_message(parts[0] + parts[1:])
         del self._replies[key]
         run.on_llm_end(LLMResult(generations=[[ChatGeneration(message=message)]]))
-
-
-class _Relays:
-    def __init__(self, link: Link) -> None:
-        self.by_run: dict[str, Relay] = {}
-        link.handlers[b"chunk"] = self._on_chunk
-
-    def _on_chunk(self, run_id: bytes, mode: bytes, payload: bytes) -> None:
-        if relay := self.by_run.get(run_id.decode()):
-            relay.take(mode.decode(), payload)

@@ -19,19 +19,19 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Send
 
-from funcgraph_dist import codec, waiting
+from funcgraph_dist import async_bridge, codec
 from funcgraph_dist.errors import SerializationError, StorageError
 from funcgraph_dist.langgraph import journals
 from funcgraph_dist.storage.graphs import GraphThread, Record, Write, graph_threads, name_of
-from funcgraph_dist.storage.keys import thread_key
-from funcgraph_dist.storage.spaces import InSpace
+from funcgraph_dist.storage.key_spaces import InSpace
+from funcgraph_dist.storage.redis.keys import thread_key
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
 
 # Untyped, so that the async methods keep the signatures that the base class declares.
-_async_form: Any = waiting.async_form
-_async_iterator_form: Any = waiting.async_iterator_form
+_async_form: Any = async_bridge.async_form
+_async_iterator_form: Any = async_bridge.async_iterator_form
 
 codec.register_type(
     Send, lambda send: [send.node, send.arg, send.timeout], lambda parts: Send(parts[0], parts[1], timeout=parts[2])
@@ -80,7 +80,7 @@ class RedisCheckpointSaver(BaseCheckpointSaver[str], InSpace):
     ) -> Generator[CheckpointTuple, None, None]:
         """Checkpoints, newest first. Without a thread_id, those of one thread after another."""
         given = (config or {}).get("configurable", {})
-        threads = [self._thread(given["thread_id"])] if "thread_id" in given else graph_threads(*self.locate())
+        threads = [self._thread(given["thread_id"])] if "thread_id" in given else self._threads()
         ns, id = given.get("checkpoint_ns"), given.get("checkpoint_id")
         end = before["configurable"].get("checkpoint_id") if before else None
         if limit is not None and limit <= 0:
@@ -169,7 +169,7 @@ class RedisCheckpointSaver(BaseCheckpointSaver[str], InSpace):
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Delete the checkpoints of these runs, unless a later checkpoint's delta channel is rebuilt from them."""
         runs, plans = set(_ids(run_ids, "run_ids")) - {""}, []
-        for thread in {each.id: each for run in runs for each in graph_threads(*self.locate(), run)}.values():
+        for thread in {each.id: each for run in runs for each in self._threads(run)}.values():
             records = [*thread.history(None)]
             doomed = {(each.ns, each.id): each for each in records if each.run in runs}
             kept, deltas = [each for each in records if each.run not in runs], _deltas(records)
@@ -211,8 +211,13 @@ class RedisCheckpointSaver(BaseCheckpointSaver[str], InSpace):
     def _thread(self, thread_id: object) -> GraphThread:
         if thread_id is None:
             raise ValueError("A checkpointer needs a thread_id. Pass the config {'configurable': {'thread_id': ...}}.")
-        link, space = self.locate()
-        return GraphThread(link, thread_key(space, str(thread_id)))
+        joined, space = self.locate()
+        key = thread_key(space, str(thread_id))
+        return GraphThread(joined.partition_of(key), key)
+
+    def _threads(self, run: str = "") -> Iterable[GraphThread]:
+        joined, space = self.locate()
+        return graph_threads(joined.home, space, run)
 
     def _find(self, config: RunnableConfig) -> tuple[GraphThread, str, str | None]:
         given = config.get("configurable", {})

@@ -15,22 +15,23 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt
 
-from funcgraph_dist.calls.frame import Frame
+from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.function import Function
-from funcgraph_dist.calls.futures import SyncAsyncFuture
-from funcgraph_dist.calls.holder import Holder
 from funcgraph_dist.calls.ledger import Ledger
-from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.calls.surroundings import Surroundings
+from funcgraph_dist.futures.future import SyncAsyncFuture
+from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.langgraph import journals, private, refusals
 from funcgraph_dist.langgraph.relay import Relay
-from funcgraph_dist.pregel import closing
 from funcgraph_dist.pregel.config import merge
-from funcgraph_dist.pregel.opening import Leg, Plan
-from funcgraph_dist.storage import link as links
-from funcgraph_dist.storage.journal import Journal, encode
-from funcgraph_dist.storage.records import Outcome, Question, scope_of
-from funcgraph_dist.storage.spaces import SHARED
+from funcgraph_dist.runs import ending
+from funcgraph_dist.runs.opening import Leg, Plan
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.journal.journal import Journal, encode
+from funcgraph_dist.storage.journal.records import Outcome, Question, scope_of
+from funcgraph_dist.storage.key_spaces import SHARED
+from funcgraph_dist.storage.redis.commands import Ending
 from funcgraph_dist.types import CONF, Config
 
 
@@ -39,7 +40,7 @@ class NodePaused(Paused, GraphInterrupt):
 
     def __init__(self, journal: Journal, questions: Sequence[Question]) -> None:
         self.questions = list(questions)
-        self.args = (tuple(_interrupt(each) for each in closing.interrupts_of(journal, questions)),)
+        self.args = (tuple(_interrupt(each) for each in ending.interrupts_of(journal, questions)),)
 
 
 def _interrupt(ours: Any) -> Any:
@@ -68,10 +69,12 @@ class _Ledger(Ledger):
 class NodeScope(Scope):
     """LangGraph calls the node, so this is opened at the node's first use of us, and `end` stands in for `run`."""
 
-    def __init__(self, holder: Holder, id: str, frame: Frame, config: RunnableConfig, replay: bool) -> None:
+    def __init__(
+        self, author: Author, id: str, surroundings: Surroundings, config: RunnableConfig, replay: bool
+    ) -> None:
         info = get_runtime().execution_info
         assert info
-        super().__init__(holder, id, info.task_id, Function(lambda: None), lambda: frame)
+        super().__init__(author, id, info.task_id, Function(lambda: None), lambda: surroundings)
         self._writes = config["configurable"][private.SEND].__self__
         self._called: set[str] = set()
         self.name, self.replays = config["metadata"]["langgraph_node"], replay
@@ -79,8 +82,8 @@ class NodeScope(Scope):
         self.retrying = info.node_attempt > 1
         # A sync graph may be invoked on the thread of a running loop, as in a notebook.
         self.loop = asyncio._get_running_loop() if isinstance(config["callbacks"], AsyncCallbackManager) else None
-        self.error = holder.error
-        holder.scopes.add(self)
+        self.error = author.error
+        author.scopes.add(self)
         self._ledger = _Ledger(self, *(self.journal.scope(id) if replay else ([], 0)))
         self._ledger.register()
 
@@ -141,7 +144,7 @@ class NodeScope(Scope):
             raise pause
         raised.args = pause.args  # it had only the questions of the first call that the node waited for
 
-    def _record(self, status: str, questions: list[Question]) -> None:
+    def _record(self, status: Ending, questions: list[Question]) -> None:
         raise NotImplementedError
 
     def _fail(self, error: BaseException) -> None:
@@ -160,13 +163,13 @@ class InnerNodeScope(NodeScope):
     def __init__(self, config: RunnableConfig) -> None:
         self._graph = graph = config["configurable"][private.INNER]
         caller, id = graph.caller, scope_of(f"{graph.name}/{config['configurable'][private.TASK_ID]}")
-        runtime, outer, shared = get_runtime(), caller.frame, _shared(config)
+        runtime, outer, shared = get_runtime(), caller.surroundings, _shared(config)
         replay = graph.resuming or bool(runtime.execution_info and runtime.execution_info.node_attempt > 1)
         if replay:
-            caller.journal.link.request()  # it reads what its earlier attempt wrote
+            caller.journal.partition.flush()  # it reads what its earlier attempt wrote
         shared[CONF].pop("thread_id", None)  # the graph was given one even if the run has none
         # As under a nested entrypoint, calls get this graph's surroundings, and not the outer one's policies.
-        frame = dataclasses.replace(
+        surroundings = dataclasses.replace(
             outer,
             id=id,
             config=merge(outer.config, shared),
@@ -176,12 +179,12 @@ class InnerNodeScope(NodeScope):
             cache_policy=None,
             published=False,
             sealed=b"",
-            digests="",
+            digests=None,
         )
-        super().__init__(caller.holder, id, frame, config, replay)
+        super().__init__(caller.author, id, surroundings, config, replay)
         self.retrying |= caller.retrying
 
-    def _record(self, status: str, questions: list[Question]) -> None:
+    def _record(self, status: Ending, questions: list[Question]) -> None:
         self._graph.questions.update((each.id, each) for each in questions)
 
 
@@ -205,15 +208,15 @@ class RootNodeScope(NodeScope):
         if run:
             pending = run.get("pending", "").split()
             plan = Plan(run["id"], answers=_answers(conf, name, pending))
-            plan.options["pending"] = " ".join(id for id in pending if id not in plan.answers) or None
+            plan.unanswered = [id for id in pending if id not in plan.answers]
         self._answered = plan.answers
         self._writer: Callable[[Any], None] = runtime.stream_writer
-        leg = _NodeLeg(thread.link if thread else links.current(), thread, plan)
+        leg = _NodeLeg(thread.partition if thread else namespace.current().partition_of_run(plan.run_id), thread, plan)
         self._relay = leg.relay = relay = Relay(leg, config, self._writer)
         try:
-            frame = Frame(
+            surroundings = Surroundings(
                 id=scope_of("node"),
-                holder="",
+                author="",
                 ns=(),
                 node=name,
                 step=config["metadata"]["langgraph_step"],
@@ -229,8 +232,8 @@ class RootNodeScope(NodeScope):
                 retry_policy=(),
                 cache_policy=None,
             )
-            leg.open({"flow": f"langgraph:{name}", "kind": "sync", "relay": True})
-            super().__init__(leg, frame.id, frame, config, run is not None)
+            leg.open(flow=f"langgraph:{name}", is_async=False, logs_events=False, relays_chunks=True)
+            super().__init__(leg, surroundings.id, surroundings, config, run is not None)
         except BaseException:
             relay.close()
             leg.close()
@@ -239,20 +242,20 @@ class RootNodeScope(NodeScope):
     def write(self, chunk: Any, mode: str = "custom") -> None:
         self._writer(chunk)
 
-    def _record(self, status: str, questions: list[Question]) -> None:
-        closing.close(self.holder, status, Outcome(questions=questions))
+    def _record(self, status: Ending, questions: list[Question]) -> None:
+        ending.close(self.author, status, Outcome(questions=questions))
         for each in questions:
             if each.refusal and each.id in self._answered:  # it stays asked, and whoever answered gets the error
                 raise self.journal.load(each.refusal, "the error of an answer")
 
     def _fail(self, error: BaseException) -> None:
         super()._fail(error)
-        closing.fail(self.holder, error)
+        ending.fail(self.author, error)
 
     def close(self) -> None:
         super().close()
         self._relay.close()
-        self.holder.close()
+        self.author.close()
 
 
 def _answers(conf: dict[str, Any], node: str, pending: list[str]) -> dict[str, bytes]:

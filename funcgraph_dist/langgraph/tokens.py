@@ -9,8 +9,8 @@ from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
 from funcgraph_dist import codec
+from funcgraph_dist.attempts.job import Job
 from funcgraph_dist.calls.context import CURRENT
-from funcgraph_dist.calls.jobs import Job
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.types import CONF
@@ -45,7 +45,7 @@ class _Tokens(BaseCallbackHandler):
             "task": scope.name,
             "task_id": scope.task_id,
             # A job's count also rises when its worker dies, which is no failure of the task's.
-            "attempt": job.attempt if scope.is_task and isinstance(job := scope.holder, Job) else scope.attempt,
+            "attempt": job.attempt if scope.is_task and isinstance(job := scope.author, Job) else scope.attempt,
             "tags": [tag for tag in tags or () if not tag.startswith("seq:step:")],
         }
         for key, value in (metadata or {}).items():
@@ -87,10 +87,10 @@ class _Lookup:
         scope = CURRENT.get()
         if scope is None:
             return None
-        frame = scope.frame
-        if not frame.log or not frame.config[CONF].get("stream_tokens", frame.tokens):
+        surroundings = scope.surroundings
+        if not surroundings.log or not surroundings.config[CONF].get("stream_tokens", surroundings.tokens):
             return None
-        if (relay := getattr(scope.holder, "relay", None)) and not relay.has_other_reader(scope):
+        if (relay := getattr(scope.author, "relay", None)) and not relay.has_other_reader(scope):
             return None
         return cast(_Tokens, vars(scope).get("tokens") or vars(scope).setdefault("tokens", _Tokens(scope)))
 

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from funcgraph_dist.storage.inspection import Reader
-from funcgraph_dist.storage.inspection_fleet import read_fleet
+from funcgraph_dist.operations.fleet_view import read_fleet
+from funcgraph_dist.storage.redis.reader import Reader
 
 _BOUNDS = ("5", "25", "100", "500", "2500", "10000", "60000", "300000", "inf")  # ms, as in calls.lua
 _OUTCOMES = ("done", "failed", "paused", "cancelled")

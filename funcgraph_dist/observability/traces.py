@@ -10,14 +10,14 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from funcgraph_dist.calls import hooks
-from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.scope import Scope
-from funcgraph_dist.storage.keys import thread_id_of
+from funcgraph_dist.storage.redis.keys import thread_id_of
 
 _tracer = trace.get_tracer("funcgraph_dist")
 # Not the global propagator: baggage may hold anything, and the journal keeps it for as long as the thread.
 _propagator = TraceContextTextMapPropagator()
-_roots: weakref.WeakKeyDictionary[Holder, str] = weakref.WeakKeyDictionary()
+_roots: weakref.WeakKeyDictionary[Author, str] = weakref.WeakKeyDictionary()
 
 
 def attach() -> None:
@@ -34,11 +34,11 @@ def _carrier() -> dict[str, Any]:
 
 def _parent(scope: Scope, *, is_root: bool) -> Context | None:
     """None stands for the current span, as for a nested entrypoint or a run begun inside a web request."""
-    carrier = (scope.holder.extra if is_root else scope.extra) or {}
+    carrier = (scope.author.extra if is_root else scope.extra) or {}
     if is_root:
         # A later leg, in whatever process, joins the trace that the first one began.
-        stored = scope.journal.get(["trace"])[0] if scope.replays and scope.holder not in _roots else None
-        if root := stored.decode() if stored else _roots.get(scope.holder):
+        stored = scope.journal.get(["trace"])[0] if scope.replays and scope.author not in _roots else None
+        if root := stored.decode() if stored else _roots.get(scope.author):
             carrier = {"traceparent": root}
     return _propagator.extract(carrier) if "traceparent" in carrier else None
 
@@ -48,7 +48,7 @@ def _span(scope: Scope) -> Iterator[None]:
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):  # loaded, but never set up
         yield
         return
-    journal, is_root = scope.journal, not scope.is_task and not scope.frame.ns
+    journal, is_root = scope.journal, not scope.is_task and not scope.surroundings.ns
     attributes: dict[str, Any] = {
         "funcgraph.run_id": journal.run_id,
         "funcgraph.task_id": scope.task_id,
@@ -58,7 +58,7 @@ def _span(scope: Scope) -> Iterator[None]:
     name = f"{'task' if scope.is_task else 'entrypoint'} {scope.name}"
     kind = trace.SpanKind.CONSUMER if scope.is_task else trace.SpanKind.INTERNAL
     with _tracer.start_as_current_span(name, _parent(scope, is_root=is_root), kind, attributes):
-        if is_root and scope.holder not in _roots and (root := _carrier().get("traceparent")):
-            _roots[scope.holder] = root
-            journal.write("put", "trace", root)
+        if is_root and scope.author not in _roots and (root := _carrier().get("traceparent")):
+            _roots[scope.author] = root
+            journal.put("trace", root)
         yield

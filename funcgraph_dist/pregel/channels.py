@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from funcgraph_dist.errors import InvalidUpdateError
-from funcgraph_dist.storage.value import Value
+from funcgraph_dist.storage.journal.value import Value
 
 
 class LastValue:

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from funcgraph_dist import codec
-from funcgraph_dist.storage.journal import Journal
-from funcgraph_dist.storage.records import pack, unpack
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.journal.records import pack, unpack
+from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.saver import Thread
-from funcgraph_dist.storage.value import Value
 
 
 @dataclass(slots=True)

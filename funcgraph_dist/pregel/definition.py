@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from funcgraph_dist.calls import policies
-from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.log import Log
 from funcgraph_dist.errors import InvalidUpdateError
-from funcgraph_dist.pregel import opening, unsupported
 from funcgraph_dist.pregel.channels import LastValue, json_schema
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.pregel.config import coerce_context
-from funcgraph_dist.pregel.given import Given
 from funcgraph_dist.pregel.nodes import PregelNode, names
 from funcgraph_dist.pregel.supersteps import Supersteps
+from funcgraph_dist.runs import opening, unsupported
+from funcgraph_dist.runs.given import Given
 from funcgraph_dist.storage.cache import RedisCache
+from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.saver import RedisSaver, Thread
-from funcgraph_dist.storage.store import BaseStore
-from funcgraph_dist.storage.value import Value
+from funcgraph_dist.storage.store.store import BaseStore
 from funcgraph_dist.types import CONF, AnyConfig, CachePolicy, Command, Config, RetryPolicy, StreamMode
 
 
@@ -127,22 +127,22 @@ class Graph:
             )
         return {name: Value(item, what) for name, item in input.items()}
 
-    def run_options(self, *, events: bool) -> dict[str, Any]:
-        is_async = any(node.function.is_async for node in self.nodes.values())
-        return {"flow": self.identity, "kind": "async" if is_async else "sync", "events": events}
+    @property
+    def is_async(self) -> bool:
+        return any(node.function.is_async for node in self.nodes.values())
 
     def cache_owner(self, node: str) -> str:
         return f"{self.nodes[node].function.cache_owner} {self.name} {node}"
 
-    def supersteps(self, holder: Holder, config: Config, context: Any, log: Log | None) -> Supersteps:
+    def supersteps(self, author: Author, config: Config, context: Any, log: Log | None) -> Supersteps:
         return Supersteps(
             graph=self,
-            holder=holder,
+            author=author,
             config=config,
             context=coerce_context(self.context_schema, context),
             store=self.store,
             cache_space=self.cache.locate()[1] if self.cache else None,
             log=log,
-            checkpointed=bool(holder.journal.thread),
+            checkpointed=bool(author.journal.thread),
             current=Checkpoint(),
         )

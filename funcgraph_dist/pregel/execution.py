@@ -5,19 +5,20 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from funcgraph_dist import codec, waiting
+from funcgraph_dist import async_bridge, codec
 from funcgraph_dist.calls import policies
-from funcgraph_dist.calls.frame import Frame
-from funcgraph_dist.calls.inherit import Consulting
-from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.calls.reads import Reads
 from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.calls.surroundings import Surroundings
 from funcgraph_dist.errors import ReplayError
+from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import store_all, stored_all
 from funcgraph_dist.pregel.nodes import names, select, unwrap
-from funcgraph_dist.storage.journal import decode, encode
-from funcgraph_dist.storage.records import Outcome, pack, scope_of
-from funcgraph_dist.storage.value import Value
+from funcgraph_dist.storage.journal.journal import decode, encode
+from funcgraph_dist.storage.journal.records import Outcome, pack, scope_of
+from funcgraph_dist.storage.journal.value import Value
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.commands import CacheRequest
 from funcgraph_dist.types import PREVIOUS
 
 if TYPE_CHECKING:
@@ -35,13 +36,13 @@ class NodeRun:
         graph, checkpoint = steps.graph, steps.current
         self.name = name
         self._steps = steps
-        self._journal = steps.holder.journal
+        self._journal = steps.author.journal
         self._node = node = graph.nodes[name]
         self._input = select(checkpoint.values, node.channels)
         self._scope: Scope | None = None
-        self._frame = Frame(
+        self._surroundings = Surroundings(
             id=node_scope(graph, steps.name, checkpoint.step + 1, name),
-            holder=steps.holder.name if steps.name else "",
+            author=steps.author.name if steps.name else "",
             ns=steps.ns,
             node=name,
             step=checkpoint.step + 1,
@@ -57,22 +58,22 @@ class NodeRun:
             retry_policy=node.retry_policy or graph.retry_policy,
             cache_policy=node.cache_policy or graph.cache_policy,
         )
-        self._id = f"{self._journal.run_id}-{self._frame.id}"
+        self._id = f"{self._journal.run_id}-{self._surroundings.id}"
 
     def abort(self, error: BaseException) -> None:
         if self._scope:
             self._scope.abort(error, withdraw=True, noticed=True)
 
     def run(self) -> dict[str, Value]:
-        steps, frame, journal = self._steps, self._frame, self._journal
+        steps, surroundings, journal = self._steps, self._surroundings, self._journal
         if steps.replay and steps.checkpointed:
-            written = Outcome.unpack(journal.get([f"{frame.id}:node"])[0]).values
+            written = Outcome.unpack(journal.get([f"{surroundings.id}:node"])[0]).values
             if written is not None:
                 return stored_all(written, journal)
         start = {"id": self._id, "name": self.name, "input": self._input, "triggers": self._node.triggers}
-        steps.emit("tasks", start, frame.step)
-        bodies = journal.link.part(Consulting).frames
-        bodies[journal.run_id, frame.id] = frame
+        steps.emit("tasks", start, surroundings.step)
+        bodies = steps.author.host.consulting.bodies
+        bodies[journal.run_id, surroundings.id] = surroundings
         try:
             writes, cached = self._cached()
             self._record(Outcome(store_all(writes, journal)) if steps.checkpointed else Outcome(), writes)
@@ -85,7 +86,7 @@ class NodeRun:
                 self._record(Outcome(error=journal.stow(codec.dumps_error(error))), error=error)
             raise
         finally:
-            bodies.pop((journal.run_id, frame.id), None)
+            bodies.pop((journal.run_id, surroundings.id), None)
         shown = select(writes, steps.graph.stream_channels) or None
         steps.emit("updates", {self.name: shown, **({"__metadata__": {"cached": True}} if cached else {})})
         return writes
@@ -93,7 +94,7 @@ class NodeRun:
     def _record(self, outcome: Outcome, writes: dict[str, Value] | None = None, error: Exception | None = None) -> None:
         steps, journal = self._steps, self._journal
         if steps.checkpointed:
-            journal.write("put", f"{self._frame.id}:node", pack(outcome))
+            journal.put(f"{self._surroundings.id}:node", pack(outcome))
         if steps.log:
             end = {
                 "id": self._id,
@@ -104,69 +105,72 @@ class NodeRun:
                     {"value": Value.stored(journal, each.value), "id": each.id} for each in outcome.questions
                 ],
             }
-            steps.emit("tasks", end, self._frame.step)
+            steps.emit("tasks", end, self._surroundings.step)
 
     def _read_input(self, read: Callable[[Value], Any]) -> Any:
         value = unwrap(self._input, read)
         return self._node.mapper(value) if self._node.mapper else value
 
     def _cached(self) -> tuple[dict[str, Value], bool]:
-        frame, journal, what = self._frame, self._journal, f"the result of '{self.name}'"
-        if frame.cache_space is None or frame.cache_policy is None:
+        surroundings, journal, what = self._surroundings, self._journal, f"the result of '{self.name}'"
+        if surroundings.cache_space is None or surroundings.cache_policy is None:
             return self._node.writes(self.name, self._attempts()), False
         owner = self._steps.graph.cache_owner(self.name)
-        entry, ttl = policies.cache_entry(frame.cache_policy, owner, [self._read_input(Value.get)], {})
-        if frame.previous:  # the same input gives another result on a thread with another past
-            entry, _ = policies.cache_entry(policies.BY_ARGUMENTS, owner, [entry, frame.previous.get()], {})
-        request, holder = f"{frame.cache_space} {entry} {ttl}", self._steps.holder
-        if frame.cache_policy.key_func is None:
-            holder.reads = holder.reads or Reads(journal)
-            request += frame.digests_here(journal)
-        if hit := journal.request("cache_get", request)[1:]:
-            holder.note_reads(hit[1].decode().split())
-            return {name: Value(item, what) for name, item in decode(journal.fetch(hit[0]), what).items()}, True
+        entry, ttl = policies.cache_entry(surroundings.cache_policy, owner, [self._read_input(Value.get)], {})
+        if surroundings.previous:  # the same input gives another result on a thread with another past
+            entry, _ = policies.cache_entry(policies.BY_ARGUMENTS, owner, [entry, surroundings.previous.get()], {})
+        author, digests = self._steps.author, None
+        if surroundings.cache_policy.key_func is None:
+            author.reads = author.reads or Reads(journal)
+            digests = surroundings.digests_here(journal)
+        request = CacheRequest(surroundings.cache_space, entry, ttl, digests=digests)
+        if hit := journal.ask(commands.cache_get(request=request)):
+            author.note_reads(hit.reads)
+            return {name: Value(item, what) for name, item in decode(journal.fetch(hit.payload), what).items()}, True
         writes = self._node.writes(self.name, self._attempts())
-        journal.write("cache_put", request, journal.stow(encode(unwrap(writes), what)))
+        journal.write(commands.cache_put(request=request, payload=journal.stow(encode(unwrap(writes), what))))
         return writes, False
 
     def _attempts(self) -> Any:
-        steps, frame, began = self._steps, self._frame, time.time()
+        steps, surroundings, began = self._steps, self._surroundings, time.time()
         for attempt in itertools.count(1):
-            self._scope = scope = Scope(steps.holder, frame.id, self._id, self._node.function, lambda: frame)
+            self._scope = scope = Scope(
+                steps.author, surroundings.id, self._id, self._node.function, lambda: surroundings
+            )
             scope.name, scope.attempt, scope.first_time = self.name, attempt, began
             scope.retrying = steps.retrying or attempt > 1
-            if steps.holder.may_sleep:
+            if steps.author.may_sleep:
                 scope.may_write = self._count_chunks(resumed=steps.replay and attempt == 1)
             try:
                 # A try that failed may have changed the objects that it was given.
                 value = self._read_input(Value.get if attempt == 1 else Value.copy)
                 return scope.run([value], {}, replay=steps.replay or attempt > 1)
             except Exception as error:
-                delay = policies.retry_delay(frame.retry_policy, error, attempt)
-                if delay is None or steps.holder.error:
+                delay = policies.retry_delay(surroundings.retry_policy, error, attempt)
+                if delay is None or steps.author.error:
                     scope.give_up_queued()
                     raise
             self._pause(delay)
-            frame.previous = frame.previous and frame.previous.afresh()
-            self._journal.link.request()  # the next try reads what this one wrote
+            surroundings.previous = surroundings.previous and surroundings.previous.afresh()
+            self._journal.partition.flush()  # the next try reads what this one wrote
 
     def _pause(self, seconds: float) -> None:
-        holder, deadline = self._steps.holder, time.monotonic() + seconds
-        with holder.vacated():
-            while (left := deadline - time.monotonic()) > 0 and not holder.error:
-                waiting.pause(min(left, 0.25))
+        author, deadline = self._steps.author, time.monotonic() + seconds
+        with author.slot_given_up():
+            while (left := deadline - time.monotonic()) > 0 and not author.error:
+                async_bridge.pause(min(left, 0.25))
 
     def _count_chunks(self, *, resumed: bool) -> Callable[[], bool]:
         """A started run replays unasked, after a sleep or a worker's death. Its readers must not see a chunk twice."""
         journal, numbers = self._journal, itertools.count(1)
-        field = f"{self._frame.id}:said:{self._steps.holder.name}"
+        field = f"{self._surroundings.id}:said:{self._steps.author.name}"
         said = int(journal.get([field])[0] or 0) if resumed else 0
 
         def is_new() -> bool:
-            if self._steps.holder.sleeps:  # from a `finally` block, which runs again, for real, after the sleep
+            if self._steps.author.sleeps:  # from a `finally` block, which runs again, for real, after the sleep
                 return False
             if (number := next(numbers)) > said:
-                journal.write("put", field, number)
+                journal.put(field, number)
             return number > said
 
         return is_new

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from funcgraph_dist.calls import policies
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.errors import InvalidUpdateError
-from funcgraph_dist.storage.value import Value
+from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.types import CachePolicy, RetryPolicy, Seconds, TimeoutPolicy
 
 PASSTHROUGH: Any = object()

@@ -5,17 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from funcgraph_dist import waiting
-from funcgraph_dist.calls.holder import Holder
+from funcgraph_dist import async_bridge
+from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.log import Log
-from funcgraph_dist.calls.pausing import Paused
 from funcgraph_dist.errors import GraphRecursionError, ReplayError
+from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.pregel.config import RECURSION_LIMIT, is_plain, pointer
 from funcgraph_dist.pregel.execution import NodeRun, node_scope
 from funcgraph_dist.pregel.nodes import names, select
-from funcgraph_dist.storage.records import pack
-from funcgraph_dist.storage.value import Value
+from funcgraph_dist.storage.journal.records import pack
+from funcgraph_dist.storage.journal.value import Value
+from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.types import CONF, Config
 
 if TYPE_CHECKING:
@@ -43,10 +44,10 @@ def advance(graph: "Graph", last: Checkpoint, writes: Iterable[dict[str, Value]]
 
 @dataclass(kw_only=True)
 class Supersteps:
-    """One graph's way through one leg. A nested graph has its own, with the same holder."""
+    """One graph's way through one leg. A nested graph has its own, with the same author."""
 
     graph: "Graph"
-    holder: Holder
+    author: Author
     config: Config
     context: Any
     store: Any
@@ -57,7 +58,7 @@ class Supersteps:
     retrying: bool = False
     name: str = ""  # of a nested graph's record
     ns: tuple[str, ...] = ()
-    tokens: bool = True  # see `Frame`; the readers of a started run may come at any time
+    tokens: bool = True  # see `Surroundings`; the readers of a started run may come at any time
     on_exit_only: bool = False
     count: int = 0  # checkpoints in the thread's history
     current: Checkpoint
@@ -102,10 +103,10 @@ class Supersteps:
     def _execute(self, nodes: list[NodeRun]) -> list[dict[str, Value]]:
         if len(nodes) == 1:
             return [nodes[0].run()]
-        futures = [waiting.spawn(node.run, f"funcgraph-{node.name}") for node in nodes]
+        futures = [async_bridge.spawn(node.run, f"funcgraph-{node.name}") for node in nodes]
         try:
             for future in futures:
-                waiting.wait(future)
+                async_bridge.wait(future)
         except BaseException as error:
             for node in nodes:
                 node.abort(error)
@@ -117,7 +118,7 @@ class Supersteps:
         return [future.result() for future in futures]
 
     def _move(self, new: Checkpoint, written: Iterable[str]) -> None:
-        journal, last = self.holder.journal, self.current
+        journal, last = self.author.journal, self.current
         new.stamp(self.count)
         new.run, new.parent = journal.run_id, last.id if self.kept else last.parent
         new.metadata = {key: item for key, item in self.config["metadata"].items() if is_plain(key) and is_plain(item)}
@@ -125,7 +126,7 @@ class Supersteps:
             data = new.pack(journal)
             self.kept = not self.on_exit_only
             # Progress first: it is what a resume starts from, and `keep` can always be done again.
-            journal.write("put", "progress", pack(["checkpoint", data]))
+            journal.put("progress", pack(["checkpoint", data]))
             if self.kept:
                 self._add_to_history(data)
         self.current = new
@@ -140,15 +141,15 @@ class Supersteps:
         """Add the current checkpoint to the history, if `durability` or a crash has left it out."""
         if not self.kept:
             self.kept = True
-            self._add_to_history(self.current.pack(self.holder.journal))
+            self._add_to_history(self.current.pack(self.author.journal))
 
     def _add_to_history(self, data: bytes) -> None:
-        self.holder.journal.write("put_checkpoint", self.count, data)
+        self.author.journal.write(commands.put_checkpoint(number=self.count, data=data))
         self.count += 1
 
     def emit(self, mode: str, data: Any, step: int = 0) -> None:
         if self.log:
-            self.log.emit(self.holder.journal, mode, self.ns, data, step)
+            self.log.emit(self.author.journal, mode, self.ns, data, step)
 
     def _describe(self, checkpoint: Checkpoint, values: Any) -> dict[str, Any]:
         thread_id = self.config[CONF].get("thread_id")

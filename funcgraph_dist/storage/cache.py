@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from funcgraph_dist import waiting
-from funcgraph_dist.storage.link import Link
-from funcgraph_dist.storage.spaces import InSpace
+from funcgraph_dist import async_bridge
+from funcgraph_dist.storage.key_spaces import InSpace
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.partition import Partition
 
 
 def entry_name(owner: str, key: bytes) -> str:
@@ -23,23 +24,24 @@ class RedisCache(InSpace):
 
     def clear(self, owners: Iterable[str] | None = None) -> None:
         """Forget everything. To forget part, use `clear_cache` of a task or a graph."""
-        link, space = self.locate()
+        joined, space = self.locate()
+        partition = joined.home
         if owners is None:
-            link.request(("cache_clear", space))
+            partition.ask(commands.cache_clear(key_space=space))
             return
-        link.request()
+        partition.flush()
         for owner in owners:
-            entries = iter(list(_scan(link, link.keys("cache", space), _prefix(owner) + "*")))
+            entries = iter(list(_scan(partition, partition.keys("cache", space), _prefix(owner) + "*")))
             while page := list(islice(entries, 250)):
-                link.request(*(("cache_drop", space, entry) for entry in page))
+                partition.ask(*(commands.cache_drop(key_space=space, entry=entry) for entry in page))
 
-    aclear = waiting.async_form(clear)
+    aclear = async_bridge.async_form(clear)
 
 
-def _scan(link: Link, key: str, pattern: str) -> Iterator[bytes]:
+def _scan(partition: Partition, key: str, pattern: str) -> Iterator[bytes]:
     cursor = None
     while cursor != 0:
-        ((position, pairs),) = link.read(("HSCAN", key, cursor or 0, "MATCH", pattern, "COUNT", 1000))
+        ((position, pairs),) = partition.read(("HSCAN", key, cursor or 0, "MATCH", pattern, "COUNT", 1000))
         cursor = int(position)
         yield from pairs[::2]
 

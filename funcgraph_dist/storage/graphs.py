@@ -10,16 +10,19 @@ A thread is a hash and an index in the order of names. A name is a letter and so
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from funcgraph_dist import codec
 from funcgraph_dist.errors import StorageError
-from funcgraph_dist.storage.keys import thread_id_of
-from funcgraph_dist.storage.link import Link
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.command import Command
+from funcgraph_dist.storage.redis.commands import GraphWrite, Stored
+from funcgraph_dist.storage.redis.keys import thread_id_of
+from funcgraph_dist.storage.redis.partition import Partition
 
 MOST_CHANNELS = 3000  # Lua passes a verb fewer than 8,000 arguments
-_NAMES_PER_VERB = 1000
+_NAMES_PER_COMMAND = 1000
 _PAGE = 100
 
 
@@ -54,10 +57,12 @@ def _parts(name: str) -> list[str]:
     return [unquote(part, errors="surrogatepass") for part in name.split(" ")]
 
 
-def _names(link: Link, key: str, under: str, below: str | None = None, page: int = _PAGE) -> Iterator[list[str]]:
+def _names(
+    partition: Partition, key: str, under: str, below: str | None = None, page: int = _PAGE
+) -> Iterator[list[str]]:
     """Pages of the names that extend `under`, last first. `below` is a bound as ZRANGEBYLEX takes it."""
     bound = below or f"({under}!"
-    while found := link.read(("ZREVRANGEBYLEX", key, bound, f"[{under} ", "LIMIT", 0, page))[0]:
+    while found := partition.read(("ZREVRANGEBYLEX", key, bound, f"[{under} ", "LIMIT", 0, page))[0]:
         names = [name.decode() for name in found]
         yield names
         if len(names) < page:
@@ -66,15 +71,15 @@ def _names(link: Link, key: str, under: str, below: str | None = None, page: int
 
 
 class GraphThread:
-    def __init__(self, link: Link, key: str) -> None:
-        self._link, self._key = link, key
-        self._hash, self._index = link.keys("graph", key), link.keys("graph_index", key)
+    def __init__(self, partition: Partition, key: str) -> None:
+        self._partition, self._key = partition, key
+        self._hash, self._index = partition.keys("graph", key), partition.keys("graph_index", key)
         self.id = thread_id_of(key)
 
     # Reading
 
     def _get(self, names: Sequence[str]) -> list[bytes | None]:
-        found: list[bytes | None] = self._link.read(("HMGET", self._hash, *names))[0]
+        found: list[bytes | None] = self._partition.read(("HMGET", self._hash, *names))[0]
         return found
 
     def _records(self, names: Sequence[str]) -> list[Record]:
@@ -87,7 +92,7 @@ class GraphThread:
     def history(self, ns: str | None, before: str | None = None, page: int = _PAGE) -> Iterator[Record]:
         """The checkpoints of one namespace or of all, newest first."""
         under = "a" if ns is None else name_of("c", ns)
-        for names in _names(self._link, self._index, under, before and f"({under} {name_of(before)}", page):
+        for names in _names(self._partition, self._index, under, before and f"({under} {name_of(before)}", page):
             yield from self._records(names if ns is not None else [name_of("c", *_parts(n)[:0:-1]) for n in names])
 
     def sources(self, record: Record, channels: Collection[str]) -> list[Record]:
@@ -97,7 +102,7 @@ class GraphThread:
             if parent not in page:
                 # Parents are mostly neighbours, so one read serves many; a fork's may be anywhere.
                 under = name_of("c", record.ns)
-                names = next(_names(self._link, self._index, under, f"[{under} {name_of(parent)}"), [under])
+                names = next(_names(self._partition, self._index, under, f"[{under} {name_of(parent)}"), [under])
                 page = {each.id: each for each in self._records(names)}
             if parent not in page or parent == line[-1].id:
                 break
@@ -107,7 +112,7 @@ class GraphThread:
 
     def _write_names(self, records: Sequence[Record]) -> list[list[str]]:
         unders = [name_of("w", record.ns, record.id) for record in records]
-        found = self._link.read(*(("ZRANGEBYLEX", self._index, f"[{under} ", f"({under}!") for under in unders))
+        found = self._partition.read(*(("ZRANGEBYLEX", self._index, f"[{under} ", f"({under}!") for under in unders))
         return [[name.decode() for name in names] for names in found]
 
     def load(self, records: Sequence[Record], values: Collection[str]) -> tuple[list[list[Write]], list[bytes]] | None:
@@ -128,9 +133,9 @@ class GraphThread:
 
     # Writing
 
-    def _store(self, *ops: tuple[Any, ...]) -> bytes:
-        (outcome,) = self._link.request(*ops)
-        if outcome == b"full":
+    def _store(self, command: Command[Stored], *more: Command[Stored]) -> Stored:
+        outcome = self._partition.ask(command, *more)
+        if outcome == "full":
             raise StorageError(
                 f"Cannot save thread {self.id!r}: Redis is out of memory. Raise its maxmemory, or delete threads."
             )
@@ -143,19 +148,25 @@ class GraphThread:
                 f"Cannot save thread {self.id!r}: {len(record.values)} channels have a value, and the limit is "
                 f"{MOST_CHANNELS}. Gather some of them in a dict."
             )
-        head = (*map(name_of, (record.ns, record.id, record.run)), codec.dumps(list(record)))
-        pairs = (part for channel, name in record.values.items() for part in (name, values.get(channel, b"")))
-        return self._store(("graph_put", self._key, *head, *pairs)) == b"stored"
+        command = commands.graph_put(
+            thread=self._key,
+            ns=name_of(record.ns),
+            checkpoint_id=name_of(record.id),
+            run=name_of(record.run),
+            record=codec.dumps(list(record)),
+            values={name: values.get(channel) for channel, name in record.values.items()},
+        )
+        return self._store(command) == "stored"
 
     def put_writes(self, ns: str, id: str, writes: Sequence[Write]) -> None:
-        parts: list[Any] = []
-        for write in writes:
-            name = name_of("w", ns, id, write.task_id, write.position)
-            parts += (name, codec.dumps(list(write)), "HSET" if write.position < 0 else "HSETNX")
-        if parts:
-            # All in one batch: a task with only some of its writes would be taken for finished.
-            size = 3 * _NAMES_PER_VERB
-            self._store(*(("graph_writes", self._key, *parts[at : at + size]) for at in range(0, len(parts), size)))
+        stored = [
+            GraphWrite(name_of("w", ns, id, each.task_id, each.position), codec.dumps(list(each)), each.position < 0)
+            for each in writes
+        ]
+        pages = [stored[at : at + _NAMES_PER_COMMAND] for at in range(0, len(stored), _NAMES_PER_COMMAND)]
+        if pages:
+            # They go in one batch, since a task with only some of its writes would be taken for finished.
+            self._store(*(commands.graph_put_writes(thread=self._key, writes=page) for page in pages))
 
     def drop(self, doomed: Sequence[Record], kept: Sequence[Record]) -> None:
         """Delete checkpoints, with whatever the kept ones do not share."""
@@ -167,19 +178,19 @@ class GraphThread:
         names = [name for each in doomed for name in (name_of("c", each.ns, each.id), name_of("a", each.id, each.ns))]
         names += [name for writes in self._write_names(doomed) for name in writes]
         names += shared(doomed) - shared(kept)
-        for at in range(0, len(names), _NAMES_PER_VERB):
-            self._link.request(("graph_drop", self._key, *names[at : at + _NAMES_PER_VERB]))
+        for at in range(0, len(names), _NAMES_PER_COMMAND):
+            self._partition.ask(commands.graph_drop(thread=self._key, names=names[at : at + _NAMES_PER_COMMAND]))
 
     def delete(self) -> None:
-        self._link.request(("graph_delete", self._key))
+        self._partition.ask(commands.graph_delete(thread=self._key))
 
     def copy_to(self, target: "GraphThread") -> None:
-        if target._store(("graph_copy", self._key, target._key)) == b"exists":
+        if target._store(commands.graph_copy(source=self._key, target=target._key)) == "exists":
             raise ValueError(f"Cannot copy to the thread {target.id!r}: it exists. Delete it, or choose another id.")
 
 
-def graph_threads(link: Link, space: str, run: str = "") -> Iterator[GraphThread]:
+def graph_threads(partition: Partition, space: str, run: str = "") -> Iterator[GraphThread]:
     """The threads that a run wrote to, or all of them."""
-    for names in _names(link, link.keys("graph_threads", space), name_of(run)):
+    for names in _names(partition, partition.keys("graph_threads", space), name_of(run)):
         for name in names:
-            yield GraphThread(link, name.partition(" ")[2])
+            yield GraphThread(partition, name.partition(" ")[2])

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
-from funcgraph_dist import waiting
-from funcgraph_dist.storage.journal import Journal
-from funcgraph_dist.storage.keys import thread_id_of, thread_key
-from funcgraph_dist.storage.link import Link
-from funcgraph_dist.storage.spaces import InSpace
+from funcgraph_dist import async_bridge
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.key_spaces import InSpace
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.commands import ThreadOptions
+from funcgraph_dist.storage.redis.keys import thread_id_of, thread_key
+from funcgraph_dist.storage.redis.partition import Partition
 from funcgraph_dist.types import Seconds, to_seconds
 
 _LONGEST_THREAD_ID = 4096
@@ -18,9 +20,9 @@ _LONGEST_THREAD_ID = 4096
 class Thread:
     """Reads one thread."""
 
-    def __init__(self, link: Link, key: str, options: dict[str, Any] | None = None) -> None:
-        self.link = link
-        self.options = options or {}  # the saver's, for `open_run`
+    def __init__(self, partition: Partition, key: str, options: ThreadOptions | None = None) -> None:
+        self.partition = partition
+        self.options = options or ThreadOptions()
         self.key = key
 
     @property
@@ -29,19 +31,19 @@ class Thread:
 
     def get(self, fields: Sequence[str | int]) -> list[bytes | None]:
         """Checkpoints by number, or "head" (a number), "count" and "run" (an id)."""
-        key = self.link.keys("thread", self.key)
-        values: list[bytes | None] = self.link.read(("HMGET", key, *fields))[0]
+        key = self.partition.keys("thread", self.key)
+        values: list[bytes | None] = self.partition.read(("HMGET", key, *fields))[0]
         return values
 
     def journal(self, run_id: str) -> Journal:
-        return Journal(self.link, run_id, self.key)
+        return Journal(self.partition, run_id, self.key)
 
     def latest_run(self) -> dict[str, Any] | None:
         (run_id,) = self.get(["run"])
         return self.journal(run_id.decode()).run() if run_id else None
 
     def delete(self) -> None:
-        self.link.request(("delete_thread", self.key))
+        self.partition.ask(commands.delete_thread(thread=self.key))
 
 
 class RedisSaver(InSpace):
@@ -56,15 +58,16 @@ class RedisSaver(InSpace):
                 f"A checkpointer needs a thread_id of 1 to {_LONGEST_THREAD_ID} characters, and got "
                 f"{thread_id!r:.60}. Pass the config {json.dumps({'configurable': {'thread_id': '...'}})}."
             )
-        link, space = self.locate()
-        options: dict[str, Any] = {"leased": self.leased} | ({"ttl": round(self.ttl * 1000)} if self.ttl else {})
-        return Thread(link, thread_key(space, str(thread_id)), options)
+        joined, space = self.locate()
+        key = thread_key(space, str(thread_id))
+        options = ThreadOptions(ttl=round(self.ttl * 1000) if self.ttl else None, leased=self.leased)
+        return Thread(joined.partition_of(key), key, options)
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete a thread's checkpoints and runs, and cancel whatever is running on it."""
         self.thread(thread_id).delete()
 
-    adelete_thread = waiting.async_form(delete_thread)
+    adelete_thread = async_bridge.async_form(delete_thread)
 
 
 class InMemorySaver(RedisSaver):

@@ -59,7 +59,11 @@ class Order:
             with contextlib.suppress(ThreadBusyError):
                 self.flow.start(input, self.config)
         if self.flow in (flows.talk, flows.slow):
-            self.follow(run)
+            try:
+                self.follow(run)
+            except StorageError as error:  # A full Redis may have refused a chunk, and then the stream says so.
+                if "lost chunks" not in str(error):
+                    raise
         return self.flow.attach(self.config).result()
 
     def follow(self, run):

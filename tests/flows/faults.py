@@ -13,12 +13,12 @@ from funcgraph_dist import (
     RedisSaver,
     RetryPolicy,
     WorkerLostError,
+    async_bridge,
     entrypoint,
     get_runtime,
     get_stream_writer,
     sleep,
     task,
-    waiting,
 )
 from tests.harness import new_thread, wait_for
 
@@ -54,7 +54,7 @@ def worker_of(fleet, log, name):
 
 
 def later(function, *args):
-    return waiting.in_thread(lambda: function(*args), "test")
+    return async_bridge.in_thread(lambda: function(*args), "test")
 
 
 def key(fleet, name):
@@ -260,6 +260,40 @@ def waits_for_a_nap(log, seconds):
     return async_naps(log, seconds).result()
 
 
+local_naps = task(naps.func, name="local", local=True)
+
+
+@task
+def waits_for_a_local_nap(log, seconds):
+    return local_naps(log, seconds).result()
+
+
+@task(queue="slow")
+def distant_nap(log, seconds):
+    nap = sleep(seconds)
+    log.add("before")
+    return nap.result() or "after"
+
+
+@task
+def waits_for_a_distant_nap(log, seconds):
+    return distant_nap(log, seconds).result()
+
+
+@task
+async def dawdle():
+    await asyncio.sleep(1)
+
+
+@task
+async def kills_beside_a_wait(log, waits_for):
+    async def kill():
+        await asyncio.sleep(0.2)
+        kill_own_process.func(log)
+
+    await asyncio.gather(sleep(600) if waits_for == "a sleep" else dawdle(), kill())
+
+
 @task
 def size_of_context(runtime):
     return len(runtime.context)
@@ -282,6 +316,13 @@ def invoke_with_a_secret(log, thread, ttl):
 @task(limit=Limit("one", concurrency=1))
 def limited(log):
     return log.add("limited")
+
+
+@task
+def last_word(log, writer):
+    begin(log, "speaker", "go")
+    writer("word")
+    return "said"
 
 
 @task

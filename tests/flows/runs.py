@@ -17,7 +17,7 @@ from funcgraph_dist import (
     sleep,
     task,
 )
-from funcgraph_dist.pregel import closing
+from funcgraph_dist.runs import ending
 from tests.harness import wait_for
 
 durable = entrypoint(checkpointer=RedisSaver())
@@ -369,5 +369,5 @@ def dies_as_it_pauses(log):
         os.kill(os.getpid(), signal.SIGKILL)
 
     if log.add("began") == 1:
-        closing.close = die
+        ending.close = die
     return interrupt("Well?")

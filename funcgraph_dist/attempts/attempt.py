@@ -1,0 +1,68 @@
+"""Running one attempt of a task, and reporting how it ended."""
+
+from typing import Any
+
+from funcgraph_dist import codec
+from funcgraph_dist.attempts.job import Job
+from funcgraph_dist.calls import policies
+from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.calls.task import Task
+from funcgraph_dist.errors import FuncgraphError, RunCancelledError, ThreadBusyError
+from funcgraph_dist.futures.pausing import Paused
+from funcgraph_dist.storage.journal import records
+from funcgraph_dist.storage.journal.journal import encode
+
+
+def run_attempt(task: Task[..., Any], job: Job) -> object:
+    """Returns or raises what the function did, once that has been reported."""
+    spec, journal, granted = job.spec, job.journal, job.granted
+    scope = Scope(job, records.scope_of(job.name), job.call_id, task.function, job.surroundings)
+    scope.is_task, scope.retrying, scope.extra = True, granted.is_retry, spec.extra
+    scope.attempt, scope.first_time = granted.failures + 1, granted.first_started / 1000
+    may_retry = False  # Another attempt would not mend a value that cannot be decoded or encoded.
+    try:
+        what = f"an argument of '{task.__name__}'"
+        args = [journal.load(payload, what) for payload in spec.args]
+        kwargs = {name: journal.load(payload, what) for name, payload in spec.kwargs.items()}
+        may_retry = True
+        value = scope.run(args, kwargs, replay=job.attempt > 1)
+        may_retry = False
+        job.finish("done", journal.stow(encode(value, f"the result of '{task.__name__}'")))
+    except Paused as pause:
+        _report_pause(job, pause)
+        raise
+    except BaseException as error:
+        _report_error(task, job, scope, error, may_retry=may_retry)
+        raise
+    return value
+
+
+def _report_pause(job: Job, pause: Paused) -> None:
+    if pause.questions:
+        return job.finish("paused", records.pack(pause.questions))
+    # Its worker is stopping, and it has nothing to do until a sleep ends.
+    job.finish("slept", " ".join(job.sleeps).encode())
+    job.router.asleep[job.call_id] = job.sleeps
+
+
+def _report_error(task: Task[..., Any], job: Job, scope: Scope, error: BaseException, *, may_retry: bool) -> None:
+    if isinstance(job.error, RunCancelledError | ThreadBusyError):
+        return job.finish("cancelled")
+    if may_retry and not job.error and (delay := _retry_delay(task, job, error)) is not None:
+        return job.finish("retry", job.journal.stow(codec.dumps_error(error)), delay)
+    scope.give_up_queued()
+    if isinstance(error, Exception):
+        return job.fail(error)
+    # Raised as it is, it would stop or cancel the caller.
+    wrapped = FuncgraphError(f"'{task.__name__}' raised {error!r}. Raise an Exception to fail a task.")
+    wrapped.__cause__ = error
+    job.fail(wrapped)
+
+
+def _retry_delay(task: Task[..., Any], job: Job, error: BaseException) -> float | None:
+    try:
+        return policies.retry_delay(
+            task.retry_policy or job.surroundings().retry_policy, error, job.granted.failures + 1
+        )
+    except FuncgraphError:  # The run is over, and its policies are gone with it.
+        return None

@@ -1,0 +1,171 @@
+"""A job: one attempt of a call that Redis has granted to this process, from its grant to its report."""
+
+import asyncio
+import contextlib
+import time
+from concurrent.futures import Future, InvalidStateError
+from typing import Protocol
+
+from funcgraph_dist import codec
+from funcgraph_dist.attempts.executors import Threads
+from funcgraph_dist.attempts.slots import Slots
+from funcgraph_dist.attempts.vitals import Vitals
+from funcgraph_dist.calls.author import Author, Host
+from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist.calls.reads import Reads
+from funcgraph_dist.calls.surroundings import Surroundings, SurroundingsCache
+from funcgraph_dist.futures.pausing import context_of
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.journal.records import Spec
+from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.commands import Verdict
+from funcgraph_dist.storage.redis.messages import JobGranted
+from funcgraph_dist.storage.redis.partition import Partition
+
+
+class HandedBack(BaseException):
+    """Unwinds a started run's body on a worker that is shutting down. Its calls are left running."""
+
+
+class JobTable(Protocol):
+    """What a job needs from `Jobs`."""
+
+    partition: Partition
+    host: Host
+    slots: Slots
+    surroundings: SurroundingsCache
+    vitals: Vitals | None
+
+    def forget(self, fence: str) -> None:
+        """The job's report has been queued."""
+
+
+class Job(Author):
+    has_slot = True
+    threads: Threads | None = None  # A sync attempt runs on one of these, and an async one on the loop.
+    loop: asyncio.AbstractEventLoop | None = None
+    has_begun = False
+    verdict: Verdict | None = None
+    local_surroundings: Surroundings | None = None  # A local call shares its caller's very objects.
+    _surroundings: Surroundings | None = None
+    _waiting_branches = 0
+    _slot_back: Future[None] | None = None
+
+    def __init__(self, table: JobTable, granted: JobGranted, worker_id: str) -> None:
+        """`worker_id` is the process that was granted the job, which is not this one in a prefork pool's child."""
+        self.granted = granted
+        self.fence, self.lane, self.depth = granted.fence, granted.lane, granted.lane.depth
+        self.call_id, _, attempt = self.fence.partition("#")
+        run_id, _, self.name = self.call_id.partition("-")
+        self.attempt = int(attempt)
+        self.spec = Spec.unpack(granted.spec)
+        self.received = time.monotonic()
+        self._table, self._slots, self._worker_id = table, table.slots, worker_id
+        super().__init__(Journal(table.partition, run_id, granted.thread, self.fence), table.host)
+        if granted.watch_reads:
+            self.reads = Reads(self.journal)
+
+    def surroundings(self) -> Surroundings:
+        if self._surroundings is None:
+            journal = self.journal
+            self._surroundings = self.local_surroundings or self._table.surroundings.get(
+                journal.run_id, journal.thread, self.granted.leg, self.spec.surroundings
+            )
+        return self._surroundings
+
+    def begin(self) -> bool:
+        """Whether the attempt may start. It may not if it has been given back while this worker was stuck."""
+        vitals = self._table.vitals
+        with self._slots.lock:
+            self.has_begun = not self.verdict and (vitals is None or vitals.begin(self.granted.grant_number))
+        if not self.has_begun:
+            self.finish("returned")
+        return self.has_begun
+
+    def finish(self, verdict: Verdict, payload: bytes = b"", delay: float = 0) -> None:
+        """Report, once. The outbox holds the outcome for as long as Redis is away."""
+        with self._slots.lock:
+            if self.verdict:
+                return
+            self.verdict = verdict
+            if self._waiting_branches:
+                # A branch is still waiting, but the attempt's thread is about to free a slot, so it must have one.
+                self._slots.count_waiting(self.lane, -1)
+                self._slots.send_refusals()
+                if self.threads:
+                    self.threads.enter(wait=False)
+        delay_ms = round(delay * 1000)
+        self.journal.write(
+            commands.finish_attempt(worker_id=self._worker_id, verdict=verdict, payload=payload, delay_ms=delay_ms)
+        )
+        self.close()
+        self._table.forget(self.fence)
+        self.on_slot_back()
+
+    def fail(self, error: BaseException) -> None:
+        if not self.verdict:
+            self.finish("failed", self.journal.stow(codec.dumps_error(error)))
+
+    def stop(self, error: BaseException, *, withdraw: bool = False) -> None:
+        super().stop(error, withdraw=withdraw)
+        self.on_slot_back()
+
+    def would_block_loop(self) -> bool:
+        return self.loop is not None and asyncio._get_running_loop() is self.loop
+
+    def give_up_slot(self) -> None:
+        with self._slots.lock:
+            self._waiting_branches += 1
+            if self._waiting_branches > 1 or self.verdict:
+                return
+            self._slots.count_waiting(self.lane, 1)
+            self._state_slot()
+            if self.threads:
+                self.threads.leave()
+
+    def take_slot_back(self) -> Future[None] | None:
+        with self._slots.lock:
+            self._waiting_branches -= 1
+            if self._waiting_branches or self.verdict:
+                return None
+            must_wait = (self.lane.limits or self.lane.crowd) and not self.error
+            slot_back = self._slot_back = Future() if must_wait else None
+            self._slots.count_waiting(self.lane, -1)
+            self._state_slot()
+        if not self.threads:
+            return slot_back
+        # The permit comes first, since whoever holds it may need this worker's thread to finish.
+        if slot_back:
+            slot_back.result()
+        self.threads.enter()
+        return None
+
+    def restate_slot(self) -> None:
+        """Say again that this attempt is waiting, or that it wants its slot back."""
+        with self._slots.lock:
+            if self._waiting_branches or (self._slot_back and not self._slot_back.done()):
+                self._state_slot()
+
+    def on_slot_back(self) -> None:
+        if self._slot_back:
+            with contextlib.suppress(InvalidStateError):
+                self._slot_back.set_result(None)
+
+    def _state_slot(self) -> None:
+        is_waiting = self._waiting_branches and not self._must_count_as_running()
+        command = commands.give_up_slot if is_waiting else commands.take_slot_back
+        self.journal.write(command(refusals=self._slots.refusals()))
+
+    def _must_count_as_running(self) -> bool:
+        """One branch of an async task may kill its worker while another waits, and a waiting task is never blamed.
+
+        To look for such a branch is slow, so only a call whose workers have died twice under it is looked at. One
+        that holds permits always gives them up, since its children may need them.
+        """
+        if not (self.granted.has_lost_workers and self.loop) or self.lane.limits:
+            return False
+        return any(
+            type(task._fut_waiter) in (asyncio.Future, type(None))  # type: ignore[attr-defined]
+            for task in asyncio.all_tasks(self.loop)
+            if (context := context_of(task)) and context.get(CURRENT) in self.scopes
+        )

@@ -1,0 +1,48 @@
+"""This process's part in one partition. It makes the services that authors share, once, and hands them out."""
+
+import threading
+from collections.abc import Callable
+
+from funcgraph_dist import async_bridge
+from funcgraph_dist.attempts.jobs import Jobs
+from funcgraph_dist.calls import dispatch
+from funcgraph_dist.calls.inherit import Consulting
+from funcgraph_dist.calls.router import Router
+from funcgraph_dist.storage.redis.partition import Partition
+
+
+class Process:
+    def __init__(self, partition: Partition) -> None:
+        self.partition = partition
+        self.router = Router(partition)
+        self.consulting = Consulting(partition)
+        self.jobs = Jobs(partition, self)
+        self._serve_embedded: Callable[[str], None] | None = None
+        self._lock = threading.Lock()
+
+    def local_queue(self) -> str:
+        return self.jobs.local_queue()
+
+    def embed(self, queue: str) -> None:
+        with self._lock:
+            self._serve_embedded = self._serve_embedded or dispatch.fleet().start_embedded_worker()
+        self._serve_embedded(queue)
+
+
+_processes: dict[Partition, Process] = {}
+_locks: dict[str, threading.Lock] = {}  # The lock is made late, since gevent may patch threading after the import.
+
+
+def process_in(partition: Partition) -> Process:
+    if process := _processes.get(partition):
+        return process
+    with _locks.setdefault("make", threading.Lock()):
+        for closed in [each for each in _processes if each.outbox.closed]:
+            del _processes[closed]
+        if partition not in _processes:
+            _processes[partition] = Process(partition)
+        return _processes[partition]
+
+
+async_bridge.after_fork(_processes.clear)
+async_bridge.after_fork(_locks.clear)

@@ -1,0 +1,97 @@
+"""Acting on a run without the user's code. The commands and the dashboard share these; each takes a run's record."""
+
+from typing import Any
+
+from funcgraph_dist.errors import FuncgraphError, ThreadBusyError
+from funcgraph_dist.operations import answers
+from funcgraph_dist.operations.fleet_view import read_workers
+from funcgraph_dist.operations.run_values import add_outcome
+from funcgraph_dist.operations.run_view import get_run, outline
+from funcgraph_dist.operations.waits import no_taker
+from funcgraph_dist.pregel.config import merge
+from funcgraph_dist.runs import opening, started
+from funcgraph_dist.runs.given import Given
+from funcgraph_dist.settings import DEFAULT_QUEUE
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.key_spaces import SHARED
+from funcgraph_dist.storage.redis.commands import ThreadOptions
+from funcgraph_dist.storage.redis.reader import Reader
+from funcgraph_dist.storage.saver import Thread
+from funcgraph_dist.types import CONF, Command, Config
+
+Record = dict[str, Any]
+
+
+class RefusedError(FuncgraphError):
+    """The action does not fit the state of the run or of the fleet. Nothing was changed."""
+
+
+def resume(
+    reader: Reader,
+    record: Record,
+    answer: Any,
+    *,
+    question: str | None,
+    context: Any,
+    config: Config | None = None,
+    as_text: bool = False,
+) -> None:
+    """With `as_text`, its sender has said that an answer such as "no" is meant as text."""
+    pending = record.get("pending", "").split()
+    if not pending:
+        advice = " Retry it instead." if record["status"] in ("failed", "abandoned", "cancelled") else ""
+        raise RefusedError(f"The run has no question to answer: its status is {record['status']}.{advice}")
+    if question is None and len(pending) > 1:
+        raise ValueError(f"The run has {len(pending)} questions. Choose one with --id: {', '.join(pending[:20])}.")
+    if question is not None and question not in pending:
+        raise RefusedError(f"The question {question!r} is unknown, or has been answered. Look at the run again.")
+    question = question or pending[0]
+    if isinstance(answer, str) and not as_text:
+        add_outcome(reader, run := outline(record))
+        answers.check(answer, next((each["schema"] for each in run.questions if each["id"] == question), None))
+    # Always by id: the answer may be null, or itself look like a dict of answers.
+    _hand_over(reader, record, Command(resume={question: answer}), context, config)
+
+
+def retry(reader: Reader, record: Record, *, context: Any, config: Config | None = None) -> None:
+    if record["status"] == "done":
+        raise RefusedError("The run is done, so there is nothing to retry. Run the thread with new input.")
+    if record["status"] == "paused":
+        raise RefusedError("The run is paused at a question. Resume it with an answer.")
+    _hand_over(reader, record, None, context, config)
+
+
+def cancel(reader: Reader, record: Record) -> Record:
+    """The record afterwards. A failed run stays failed, but the calls that outlived its body are stopped."""
+    started.Run(_thread(record), record["id"]).cancel()
+    if (record := get_run(reader, record["id"]))["status"] == "done":
+        raise RefusedError("The run is done, so there is nothing to cancel.")
+    return record
+
+
+def delete(record: Record) -> None:
+    _thread(record).delete()
+
+
+def _thread(record: Record) -> Thread:
+    # Each leg states its saver's ttl again, and the saver is in the user's code.
+    return Thread(
+        namespace.current().partition_of(record["thread"]), record["thread"], ThreadOptions(ttl=record.get("ttl"))
+    )
+
+
+def _hand_over(reader: Reader, record: Record, command: Command | None, context: Any, config: Config | None) -> None:
+    flow, thread = record["flow"], _thread(record)
+    if thread.key.partition(":")[0] != SHARED:
+        raise RefusedError("The thread is in an InMemorySaver, so only the process that owns it can carry it on.")
+    if missing := no_taker(read_workers(reader), DEFAULT_QUEUE, flow):
+        raise RefusedError(f"No worker can carry on {flow!r}, so nothing was changed. It needs {missing}.")
+    merged = merge(config, {CONF: {"thread_id": thread.id}})
+    plan = opening.plan_resume(thread, flow, command, Given.of(merged, context, context))
+    # Whoever chose this action looked at `record`. If the thread has moved on since, they have not seen it.
+    if plan.run_id != record["id"] or plan.expected_leg != record["leg"]:
+        raise RefusedError(f"The thread {thread.id!r} has moved on to a later run. Look at that one.")
+    try:
+        started.start(thread, plan, flow=flow, is_async=record["kind"] == "async")
+    except ThreadBusyError:  # only Redis can tell: a run that looks busy is free if its coordinator's lease has lapsed
+        raise RefusedError("The run is still busy. See what it is waiting for, or cancel it first.") from None

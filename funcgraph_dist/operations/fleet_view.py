@@ -1,0 +1,131 @@
+"""The workers and the queues, as they are now. Times are in ms, by Redis's clock."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from funcgraph_dist.storage.redis.lanes import parse_lane
+from funcgraph_dist.storage.redis.reader import Reader
+
+# A lane is in order of turn, not of age. Retries and other runs' calls can cut in, so look a little way down it.
+_FRONT = 20
+
+
+@dataclass
+class WorkerView:
+    id: str
+    name: str
+    pid: int
+    version: str
+    format: int
+    pool: str
+    live: bool  # False once it has missed its lease, until another process notices and takes over its calls
+    draining: bool
+    stuck: bool  # It has stopped reading or beginning its jobs, so it is given no more.
+    queues: list[str]
+    tasks: list[str]  # entrypoints too
+    slots: dict[str, int]  # by kind: "sync" and "async"
+    busy: dict[str, int]
+    full: list[str]  # "depth rank task" of the calls that it takes no more of, since so many of them wait there
+
+    @property
+    def status(self) -> str:
+        return "lost" if not self.live else "stuck" if self.stuck else "draining" if self.draining else "live"
+
+
+@dataclass
+class QueueView:
+    name: str
+    workers: list[str] = field(default_factory=list)  # the names of the live ones
+    depth: int = 0
+    oldest_ms: int | None = None  # how long its oldest job has waited
+    oldest_task: str | None = None
+    tasks: dict[str, int] = field(default_factory=dict)  # its depth, by task
+
+
+@dataclass
+class FleetView:
+    now: int
+    live: set[str]  # the ids of the processes that hold a lease, coordinators too
+    workers: list[WorkerView]
+    queues: list[QueueView]
+
+    def takers(self, queue: str, task: str | None = None) -> list[WorkerView]:
+        """The live workers on a queue; with `task`, only those that have it."""
+        serving = [worker for worker in self.workers if worker.live and queue in worker.queues]
+        return [worker for worker in serving if task is None or task in worker.tasks]
+
+
+def read_fleet(reader: Reader) -> FleetView:
+    fleet = read_workers(reader)
+    queues: dict[str, QueueView] = {}
+    for worker in fleet.workers:
+        for name in worker.queues if worker.live else ():
+            queues.setdefault(name, QueueView(name)).workers.append(worker.name)
+    _add_backlog(reader, queues, fleet.now)
+    fleet.queues = [queues[name] for name in sorted(queues)]
+    return fleet
+
+
+def read_workers(reader: Reader) -> FleetView:
+    """The fleet, without its queues."""
+    keys = reader.keys
+    (seconds, micros), (clock, ticked), texts = reader.ask(
+        ["TIME"], ["HMGET", keys("lease_clock"), "lease", "real"], ["HVALS", keys("processes")]
+    )
+    now = seconds * 1000 + micros // 1000
+    # The lease clock stands still when nobody ticks, which is just what happens when the last worker dies.
+    lease_now = float(clock or 0) + now - float(ticked or now)
+    records = sorted((each for each in map(json.loads, texts) if each.get("worker")), key=lambda each: each["name"])
+    leased, *known = reader.ask(
+        ["ZRANGEBYSCORE", keys("leases"), lease_now, "+inf"],
+        *(["SMEMBERS", keys("knows", each["id"])] for each in records),
+    )
+    live = {id.decode() for id in leased}
+    workers = [_worker(each, tasks, live=each["id"] in live) for each, tasks in zip(records, known, strict=True)]
+    return FleetView(now, live, workers, [])
+
+
+def _worker(record: dict[str, Any], tasks: set[bytes], *, live: bool) -> WorkerView:
+    facts = record["worker"]
+    # Lua's encoder cannot tell an empty table from an empty list.
+    pools, slots, busy, floors = (dict(record[name]) for name in ("pools", "slots", "busy", "floors"))
+    return WorkerView(
+        id=record["id"],
+        name=record["name"],
+        pid=facts["pid"],
+        version=facts["version"],
+        format=facts["format"],
+        pool=facts["pool"].rpartition(".")[2].replace("pool", "default"),
+        live=live,
+        draining=bool(record.get("stopping")),
+        stuck=bool(record.get("stuck") or floors.get("stuck")),
+        queues=sorted({pool.partition(":")[2] for pool, kind in pools.items() if kind == "sync"}),
+        tasks=sorted(task.decode() for task in tasks),
+        slots={kind: slots.get(kind, 0) for kind in ("sync", "async")},
+        busy={kind: busy.get(kind, 0) for kind in ("sync", "async")},
+        full=sorted(floors.get("full", ())),
+    )
+
+
+def _add_backlog(reader: Reader, queues: dict[str, QueueView], now: int) -> None:
+    keys = reader.keys
+    pools = [pool.decode() for pool in reader.ask(["HKEYS", keys("pools")])[0] if not pool.startswith(b"local")]
+    lanes = {}
+    for texts in reader.ask(*(["ZRANGE", keys("lanes", pool), 0, -1] for pool in pools)):
+        for text in texts:
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # admission sets such an entry aside
+                lanes[keys("lane", text.decode())] = parse_lane(text.decode())
+    depths = reader.ask(*(["ZCARD", key] for key in lanes))
+    fronts = reader.ask(*(["ZRANGE", key, 0, _FRONT - 1] for key in lanes))
+    ids = [id.decode(errors="replace").partition("-") for front in fronts for id in front]
+    states = iter(reader.ask(*(["HGET", keys("journal", run), f"{name}:state"] for run, _, name in ids)))
+    for lane, depth, front in zip(lanes.values(), depths, fronts, strict=True):
+        queue = queues.setdefault(lane.queue, QueueView(lane.queue))
+        queue.depth += depth
+        queue.tasks[lane.task] = queue.tasks.get(lane.task, 0) + depth
+        for _ in front:
+            age = max(0, now - json.loads(next(states) or "{}").get("queued", now))
+            if queue.oldest_ms is None or age > queue.oldest_ms:
+                queue.oldest_ms, queue.oldest_task = age, lane.task

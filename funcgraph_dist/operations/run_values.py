@@ -1,0 +1,91 @@
+"""Adding values, errors and earlier attempts to a `RunView`. Values are as `codec.plain` shows them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from funcgraph_dist import codec
+from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.operations.run_view import ACTIVE, Attempt, Call, RunView
+from funcgraph_dist.storage.journal.journal import is_reference
+from funcgraph_dist.storage.journal.records import Outcome, fault_error, question_id
+from funcgraph_dist.storage.redis.reader import Reader
+
+# The bytes of a value past which only its size is shown. Many calls are shown at once, so they get little each.
+LARGEST, LARGEST_OF_MANY, LARGEST_ERROR = 16 * 2**20, 8192, 2**18
+
+
+def add_outcome(reader: Reader, run: RunView, largest: int = LARGEST) -> None:
+    """Of a run that has stopped: its output or error, its pending questions, and what a resume needs."""
+    data, given = reader.fields(reader.keys("journal", run.id), ["outcome", "given"])
+    outcome = Outcome.unpack(data)
+    if given and run.status not in (*ACTIVE, "done"):
+        run.needs = json.loads(given)["names"]
+    pending = run.record.get("pending", "").split()
+    run.questions = [
+        {
+            "id": each.id,
+            "value": _value(reader, run, each.value, largest),
+            "schema": _value(reader, run, each.schema, largest),
+            "refusal": _value(reader, run, each.refusal, LARGEST_ERROR),
+        }
+        for each in outcome.questions
+        if each.id in pending and run.status not in ACTIVE
+    ]
+    if "fault" in run.record:
+        run.error = _fault(run.record["fault"], run.entrypoint)
+    elif run.status in ("failed", "paused") and not any(
+        each.refusal == outcome.error for each in outcome.questions if each.refusal
+    ):
+        run.error = _value(reader, run, outcome.error, LARGEST_ERROR)
+    elif run.status == "done":
+        values = {name: _value(reader, run, payload, largest) for name, payload in (outcome.values or {}).items()}
+        run.output = values.get("", values or None)
+
+
+def add_values(reader: Reader, run: RunView, calls: Sequence[Call], largest: int = LARGEST_OF_MANY) -> None:
+    key = reader.keys("journal", run.id)
+    names = [
+        f"{question_id(run.id, each.id)}:answer" if each.kind == "question" else f"{each.id}:outcome" for each in calls
+    ]
+    for call, payload in zip(calls, reader.fields(key, names), strict=True):
+        spec, state = run.stored[call.id]
+        call.args = [_value(reader, run, each, largest) for each in spec.args]
+        call.kwargs = {name: _value(reader, run, each, largest) for name, each in spec.kwargs.items()}
+        if call.status in ("done", "cached", "answered"):
+            call.result = _value(reader, run, payload, largest)
+        elif "fault" in state:
+            call.error = _fault(state["fault"], call.task)
+        elif call.status == "failed":
+            call.error = _value(reader, run, payload, LARGEST_ERROR)
+
+    # The latest attempt is in the call's state for as long as that says when it started.
+    earlier = [
+        (call, f"{call.id}:{number}")
+        for call in calls
+        if (state := run.stored[call.id].state)
+        for number in range(state["attempt"] - ("started" in state), 0, -1)
+    ]
+    found = reader.fields(key, [field for _, name in earlier for field in (name, f"{name}:outcome")])
+    for (call, _), text, payload in zip(earlier, found[::2], found[1::2], strict=True):
+        if past := json.loads(text or "{}"):
+            error = _value(reader, run, payload, LARGEST_ERROR) if past["how"] == "failed" else None
+            times = (past.get(name) for name in ("queued", "started", "ended"))
+            call.attempts.insert(0, Attempt(past["how"], past.get("host"), *times, error=error))  # type: ignore[misc]
+
+
+def _value(reader: Reader, run: RunView, payload: bytes | None, largest: int) -> Any:
+    if payload and is_reference(payload):
+        key = reader.keys("blobs", run.record["thread"])
+        (size,) = reader.ask(["HSTRLEN", key, payload])
+        if not 0 < size <= largest:
+            return {"__class__": "LargeValue", "bytes": size} if size else {"__class__": "LostValue"}
+        (payload,) = reader.ask(["HGET", key, payload])
+    try:
+        return codec.plain(payload) if payload else None
+    except SerializationError as error:  # one bad value must not hide the rest of the run
+        return {"__class__": "UnreadableValue", "message": str(error)}
+
+
+def _fault(fault: str, task: str) -> Any:
+    return codec.plain(codec.dumps_error(fault_error(fault, task)))

@@ -1,0 +1,56 @@
+"""Comparing and showing the arguments of calls whose encoded forms differ."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from funcgraph_dist import codec
+from funcgraph_dist.replay import message_ids
+from funcgraph_dist.storage.journal.records import Record, Spec, short_name
+
+if TYPE_CHECKING:
+    from funcgraph_dist.calls.scope import Scope
+
+
+class Alike(NamedTuple):
+    pile: list[Record]  # those that differ from a call only where it has the made-up id of a message
+    uuids: list[str]  # the call's
+
+
+class Views:
+    def __init__(self, scope: "Scope") -> None:
+        self._scope = scope
+        self._uuids: dict[str, list[str]] = {}  # by record
+        self._by_text: dict[Hashable, dict[str, list[Record]]] = {}
+        self._by_rest: dict[Hashable, dict[tuple[str, ...], list[Record]]] = {}
+
+    def alike(self, key: Hashable, records: list[Record], spec: Spec, values: list[bytes]) -> Alike | None:
+        """`key` names the records, which are indexed once, so that a replay of many branches stays linear."""
+        if key not in self._by_text:
+            self._by_text[key] = defaultdict(list)
+            for record in records:
+                text, self._uuids[record.name] = message_ids.split(self._view(record.spec))
+                self._by_text[key][text].append(record)
+        text, uuids = message_ids.split(self._view(spec, values))
+        fixed = tuple(index for index, each in enumerate(uuids) if each not in self._scope.message_ids)
+        if (piles := self._by_rest.get((key, text, fixed))) is None:
+            piles = self._by_rest[key, text, fixed] = defaultdict(list)
+            for record in self._by_text[key][text]:
+                piles[tuple(self._uuids[record.name][index] for index in fixed)].append(record)
+        pile = piles.get(tuple(uuids[index] for index in fixed))
+        return Alike(pile, uuids) if pile else None
+
+    def restore(self, record: Record, alike: Alike) -> bool:
+        return self._scope.message_ids.restore(self._uuids[record.name], alike.uuids)
+
+    def show(self, spec: Spec, values: list[bytes] | None = None) -> str:
+        args, kwargs = self._view(spec, values)
+        arguments = [*(f"{value!r:.200}" for value in args), *(f"{key}={item!r:.200}" for key, item in kwargs.items())]
+        return f"{short_name(spec.task)}({', '.join(arguments):.600})"
+
+    def _view(self, spec: Spec, values: list[bytes] | None = None) -> list[Any]:
+        """A call that is not recorded yet brings its `values`, since the large ones are not stored."""
+        names = sorted(spec.kwargs)
+        payloads = values or [*spec.args, *(spec.kwargs[name] for name in names)]
+        views = [codec.plain(self._scope.journal.fetch(payload)) for payload in payloads]
+        return [views[: len(spec.args)], dict(zip(names, views[len(spec.args) :], strict=True))]

@@ -1,0 +1,1 @@
+"""A run's life: opening a leg, ending it, started runs, streams and state."""

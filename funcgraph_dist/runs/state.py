@@ -1,0 +1,89 @@
+"""Reading a thread's checkpoints as `StateSnapshot`s."""
+
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from funcgraph_dist.pregel import checkpoint as checkpoints
+from funcgraph_dist.pregel.checkpoint import Checkpoint
+from funcgraph_dist.pregel.config import pointer
+from funcgraph_dist.pregel.execution import node_scope
+from funcgraph_dist.pregel.nodes import select, unwrap
+from funcgraph_dist.runs.ending import interrupts_of
+from funcgraph_dist.storage.journal.records import Outcome
+from funcgraph_dist.storage.saver import Thread
+from funcgraph_dist.types import CONF, AnyConfig, Config, PregelTask, StateSnapshot, check_count
+
+if TYPE_CHECKING:
+    from funcgraph_dist.pregel.definition import Graph
+
+_PAGE = 100
+
+
+def get_state(graph: "Graph", thread: Thread, config: Config) -> StateSnapshot:
+    wanted = config[CONF].get("checkpoint_id")
+    checkpoint = checkpoints.load(thread, wanted)
+    if checkpoint is None:
+        return StateSnapshot({}, (), {CONF: {"thread_id": thread.id}}, None, None, None, (), ())
+    # The latest state shows only what can still be answered; a named checkpoint shows what was asked.
+    run = None if wanted or not checkpoint.next else thread.journal(checkpoint.run).run()
+    return _snapshot(graph, thread, checkpoint, run.get("pending", "") if run else None)
+
+
+def history(
+    graph: "Graph",
+    thread: Thread,
+    config: Config,
+    filter: Mapping[str, Any],
+    before: AnyConfig | None,
+    limit: int | None,
+) -> Generator[StateSnapshot, None, None]:
+    if limit is not None:
+        check_count(limit, "limit", 0, 2**63)
+    if (wanted := config[CONF].get("checkpoint_id")) and checkpoints.load(thread, wanted):
+        low, high = checkpoints.number_of(wanted), checkpoints.number_of(wanted) + 1
+    else:
+        low, high = 0, int(thread.get(["count"])[0] or 0)
+    if before:
+        high = min(high, checkpoints.number_of(before[CONF].get("checkpoint_id")))
+    left = high if limit is None else limit
+    while high > low and left > 0:
+        numbers = range(high - 1, max(low, high - (_PAGE if filter else min(_PAGE, left))) - 1, -1)
+        high = numbers[-1]
+        for data in (each for each in thread.get(list(numbers)) if each):
+            checkpoint = Checkpoint.unpack(thread.journal(""), data)
+            metadata = checkpoint.full_metadata()
+            if left > 0 and all(metadata.get(key) == value for key, value in filter.items()):
+                left -= 1
+                yield _snapshot(graph, thread, checkpoint, None)
+
+
+def _snapshot(graph: "Graph", thread: Thread, checkpoint: Checkpoint, pending: str | None) -> StateSnapshot:
+    journal = thread.journal(checkpoint.run)
+    scopes = [node_scope(graph, "", checkpoint.step + 1, name) for name in checkpoint.next]
+    tasks = []
+    for name, scope, data in zip(
+        checkpoint.next, scopes, journal.get([f"{each}:node" for each in scopes]), strict=True
+    ):
+        outcome = Outcome.unpack(data)
+        asked = [each for each in outcome.questions if pending is None or each.id in pending]
+        written = checkpoints.stored_all(outcome.values or {}, journal)
+        tasks.append(
+            PregelTask(
+                id=f"{checkpoint.run}-{scope}",
+                name=name,
+                path=("__pregel_pull", name),
+                error=journal.load(outcome.error, f"the error of '{name}'") if outcome.error else None,
+                interrupts=interrupts_of(journal, asked),
+                result=unwrap(select(written, graph.stream_channels)) if written else None,
+            )
+        )
+    return StateSnapshot(
+        values=unwrap(select(checkpoint.values, graph.stream_channels)),
+        next=tuple(checkpoint.next),
+        config=pointer(thread.id, checkpoint.id),
+        metadata=checkpoint.full_metadata(),
+        created_at=checkpoint.created_at,
+        parent_config=pointer(thread.id, checkpoint.parent) if checkpoint.parent else None,
+        tasks=tuple(tasks),
+        interrupts=tuple(each for task in tasks for each in task.interrupts),
+    )

@@ -1,0 +1,31 @@
+"""The shape of a command to the Lua library. `commands.py` has one function for each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
+
+T = TypeVar("T", covariant=True)
+Argument: TypeAlias = bytes | str | int
+Reply: TypeAlias = list[bytes]
+
+
+@dataclass(slots=True)
+class Command(Generic[T]):
+    name: str
+    arguments: tuple[Argument, ...]
+    parse: Callable[[Reply], T]
+    fence: str = ""  # This names the author that must fail if Redis will never take the command.
+    stores_value: bool = False  # Later commands refer to what this one stores, so it must not fail unnoticed.
+
+
+@dataclass(slots=True)
+class Fenced(Generic[T]):
+    """A write to a run. It lacks only its author's fence, which the journal adds."""
+
+    name: str
+    arguments: tuple[Argument, ...]
+    parse: Callable[[Reply], T]
+    stores_value: bool = False
+
+    def under(self, fence: str) -> Command[T]:
+        return Command(self.name, (fence, *self.arguments), self.parse, fence, self.stores_value)

@@ -1,0 +1,1 @@
+"""The store: items that all threads share."""
