@@ -95,8 +95,7 @@ class Process:
 
     def launch(self, command, env=None, cwd=None, stdout=None):
         """`env` adds to this process's environment; a value of None removes a variable."""
-        path = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
-        merged = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **(env or {})}
+        merged = {**os.environ, "PYTHONPATH": ROOT, "PYTHONUNBUFFERED": "1", **(env or {})}
         with self.log_file.open("wb") as log:
             self.popen = subprocess.Popen(
                 [str(part) for part in command],

@@ -19,9 +19,9 @@ from langgraph.store.memory import InMemoryStore
 
 from funcgraph_dist import RedisStore, ReplayError, SerializationError, entrypoint, interrupt
 from funcgraph_dist.langgraph import RedisCheckpointSaver
-from tests.bridge import flows
-from tests.bridge.flows import Context, State, chain
 from tests.harness import PATIENCE, new_thread, unique, wait_for
+from tests.langgraph import flows
+from tests.langgraph.flows import Context, State, chain
 
 
 def asked(result):

@@ -5,9 +5,9 @@ from langgraph import types as lg
 from langgraph.checkpoint.memory import InMemorySaver
 
 from funcgraph_dist import Command, RedisSaver, RedisStore, entrypoint
-from tests.bridge import flows
-from tests.bridge.flows import Context, chain
 from tests.harness import new_thread, wait_for
+from tests.langgraph import flows
+from tests.langgraph.flows import Context, chain
 
 
 def calling(task, **options):

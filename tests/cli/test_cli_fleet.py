@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from funcgraph_dist import configure
+from tests.cli.test_cli import as_json, funcgraph
 from tests.conftest import EMBEDDED
 from tests.flows import cli as flows
 from tests.harness import Process, is_alive, new_thread, wait_for
-from tests.test_cli import as_json, funcgraph
 
 APP = """
 from funcgraph_dist import RedisSaver, entrypoint, task

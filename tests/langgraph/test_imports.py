@@ -12,9 +12,9 @@ from langgraph.store.memory import InMemoryStore
 import funcgraph_dist as ours
 from funcgraph_dist import codec
 from funcgraph_dist.langgraph import RedisCheckpointSaver
-from tests.bridge import flows
-from tests.bridge.flows import State, chain
 from tests.harness import run_python
+from tests.langgraph import flows
+from tests.langgraph.flows import State, chain
 
 
 def same(state):

@@ -10,8 +10,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import add_messages
 
 from funcgraph_dist import Command, RedisSaver, ReplayError, entrypoint, interrupt
-from tests.bridge import flows
 from tests.harness import run_python
+from tests.langgraph import flows
 
 pytestmark = pytest.mark.usefixtures("worker")
 YES = Command(resume="yes")

@@ -15,7 +15,7 @@ from langgraph.pregel.protocol import StreamProtocol
 from langgraph.runtime import Runtime, get_runtime
 
 from funcgraph_dist.langgraph import private
-from tests.bridge.flows import Echo, chain
+from tests.langgraph.flows import Echo, chain
 
 
 def test_a_node_finds_its_saver_its_id_and_a_bare_answer(thread):

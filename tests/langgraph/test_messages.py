@@ -6,8 +6,8 @@ from langgraph import types as lg
 from langgraph.graph import START, MessagesState, StateGraph
 
 from funcgraph_dist import Command, RedisSaver, entrypoint, interrupt
-from tests.bridge import flows
 from tests.harness import new_thread
+from tests.langgraph import flows
 
 
 @pytest.fixture(params=["entrypoint", "graph", "entrypoint in a graph"])

@@ -3,10 +3,10 @@
 import pytest
 
 from funcgraph_dist import RedisSaver, entrypoint
-from tests.bridge import flows
 from tests.harness import new_thread, wait_for
+from tests.langgraph import flows
 
-INCLUDE = ["tests.harness", "tests.bridge.flows"]
+INCLUDE = ["tests.harness", "tests.langgraph.flows"]
 
 
 @pytest.mark.fleet(lease_seconds=2)

@@ -8,9 +8,9 @@ import pytest
 from funcgraph_dist.dashboard.pages import create_app
 from funcgraph_dist.dashboard.timeline import Timeline
 from funcgraph_dist.operations.run_view import Attempt, Call, RunView
+from tests.cli.test_cli import funcgraph
 from tests.flows import cli as flows
 from tests.harness import new_thread, unique
-from tests.test_cli import funcgraph
 
 TOKEN = "a-token-for-the-tests"
 

@@ -10,7 +10,7 @@ from tests.conftest import own_fleet, point_at, show
 @pytest.fixture(scope="session")
 def bridge_fleet():
     with own_fleet(lease_seconds=10) as fleet:
-        fleet.start_worker(include=["tests.harness", "tests.bridge.flows"])
+        fleet.start_worker(include=["tests.harness", "tests.langgraph.flows"])
         yield fleet
 
 
