@@ -9,8 +9,8 @@ from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.calls.task import Task
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, ThreadBusyError
 from funcgraph_dist.futures.pausing import Paused
+from funcgraph_dist.storage.blobs.payloads import encode
 from funcgraph_dist.storage.journal import records
-from funcgraph_dist.storage.journal.journal import encode
 
 
 def run_attempt(task: Task[..., Any], job: Job) -> object:

@@ -11,8 +11,8 @@ from funcgraph_dist.calls.policies import FATAL
 from funcgraph_dist.errors import FuncgraphError
 from funcgraph_dist.futures.future import Call, Queued, Sleep, SyncAsyncFuture
 from funcgraph_dist.futures.pausing import Paused
+from funcgraph_dist.storage.blobs.payloads import encode
 from funcgraph_dist.storage.journal import records
-from funcgraph_dist.storage.journal.journal import encode
 from funcgraph_dist.storage.journal.records import Kind, Record, Spec
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.commands import Again

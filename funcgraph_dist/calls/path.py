@@ -14,8 +14,8 @@ from funcgraph_dist.futures.completions import Completions
 from funcgraph_dist.replay.history import Notes
 from funcgraph_dist.replay.matcher import Replay
 from funcgraph_dist.replay.missed_waits import Barriers
+from funcgraph_dist.storage.blobs.payloads import payload_of
 from funcgraph_dist.storage.journal import records
-from funcgraph_dist.storage.journal.journal import payload_of
 from funcgraph_dist.storage.journal.records import Kind, Record, Spec
 from funcgraph_dist.storage.redis import commands
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.futures.pausing import Paused
-from funcgraph_dist.storage.journal.journal import Journal, encode
+from funcgraph_dist.storage.blobs.payloads import encode
+from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Question, Record, question_id, unpack_questions
 
 

@@ -19,7 +19,7 @@ from funcgraph_dist.calls.surroundings import Surroundings
 from funcgraph_dist.errors import NodeTimeoutError, RunCancelledError, StorageError
 from funcgraph_dist.futures.pausing import Paused, without_pauses
 from funcgraph_dist.replay.message_ids import MessageIds
-from funcgraph_dist.storage.journal.journal import INLINE_BYTES
+from funcgraph_dist.storage.blobs.payloads import INLINE_BYTES
 from funcgraph_dist.storage.journal.records import Record
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.types import CONF, CONFIG_KEY_CALL, CONFIG_KEY_RUNTIME, Config, Deferred, ExecutionInfo, Runtime

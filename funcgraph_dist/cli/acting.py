@@ -14,10 +14,11 @@ from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json
 from funcgraph_dist.operations import actions, answers, words
 from funcgraph_dist.operations.progress import Tally
 from funcgraph_dist.operations.run_values import add_outcome
-from funcgraph_dist.operations.run_view import ACTIVE, find_run, get_run, outline, read_run
+from funcgraph_dist.operations.run_view import find_run, get_run, outline, read_run
 from funcgraph_dist.operations.waits import add_waits
 from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.journal.records import ACTIVE, RunRecord
 from funcgraph_dist.storage.redis.reader import Reader
 from funcgraph_dist.types import Config
 
@@ -108,7 +109,7 @@ def delete(thread: str, yes: bool, as_json: bool) -> None:
     say_json({"thread_id": run.thread_id, "deleted": True}) if as_json else say(f"Deleted {run.thread_id!r}.")
 
 
-def _follow(reader: Reader, before: dict[str, Any]) -> None:
+def _follow(reader: Reader, before: RunRecord) -> None:
     """The body's own warnings go to a worker's log, so say here what it waits for, less and less often."""
     tally = Tally(
         Journal(namespace.current().partition_of(before["thread"]), before["id"], before["thread"]),
@@ -126,7 +127,7 @@ def _follow(reader: Reader, before: dict[str, Any]) -> None:
             time.sleep(0.1)
 
 
-def _report(reader: Reader, before: dict[str, Any], *, wait: bool, as_json: bool) -> None:
+def _report(reader: Reader, before: RunRecord, *, wait: bool, as_json: bool) -> None:
     if wait:
         _follow(reader, before)
     run = outline(get_run(reader, before["id"]))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.calls.context import CURRENT
-from funcgraph_dist.storage.journal.journal import is_reference
+from funcgraph_dist.storage.blobs.payloads import is_reference
 
 if TYPE_CHECKING:
     from funcgraph_dist.calls.ledger import Ledger

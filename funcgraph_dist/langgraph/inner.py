@@ -23,7 +23,9 @@ from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.langgraph import private
 from funcgraph_dist.langgraph.saver import RedisCheckpointSaver
-from funcgraph_dist.storage.journal.journal import Journal, encode
+from funcgraph_dist.storage.blobs.payloads import encode
+from funcgraph_dist.storage.journal import fields
+from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Question, question_id
 from funcgraph_dist.types import CONF, CONFIG_KEY_CALL
 
@@ -111,7 +113,7 @@ class InnerGraph:
         self.resuming = record is not None
         restored = self.resuming and saver.restore() > 0
         asked = {id: self._question_id(id) for id in saver.askers}
-        answers = zip(asked, journal.get([f"{id}:answer" for id in asked.values()]), strict=True)
+        answers = zip(asked, journal.get([fields.answer(id) for id in asked.values()]), strict=True)
         resume = {id: journal.load(answer, "the answer to an interrupt") for id, answer in answers if answer}
         self._given = {id: asked[id] for id in resume}
         store = caller.surroundings.store if graph.store is None else graph.store
@@ -157,12 +159,12 @@ class InnerGraph:
         except ValueError:  # an answer that failed its response_schema would fail every resume: ask again
             for interrupt_id, id in self._given.items():
                 if self._question_id(interrupt_id) == id:
-                    self._journal.delete(f"{id}:answer")
+                    self._journal.delete(fields.answer(id))
             raise
         finally:
             for interrupt_id, id in self._given.items():
                 if self._question_id(interrupt_id) != id:
-                    self._journal.put(f"{id}:used", 1)
+                    self._journal.put(fields.answer_used(id), 1)
 
     def _question(self, interrupt: Any) -> Question:
         value = self._journal.stow(encode(interrupt.value, f"a question of '{self._graph_name}'"))

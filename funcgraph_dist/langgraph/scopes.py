@@ -28,8 +28,9 @@ from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.runs import ending
 from funcgraph_dist.runs.opening import Leg, Plan
 from funcgraph_dist.storage import namespace
-from funcgraph_dist.storage.journal.journal import Journal, encode
-from funcgraph_dist.storage.journal.records import Outcome, Question, scope_of
+from funcgraph_dist.storage.blobs.payloads import encode
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.journal.records import Outcome, Question, pending_questions, scope_of
 from funcgraph_dist.storage.key_spaces import SHARED
 from funcgraph_dist.storage.redis.commands import Ending
 from funcgraph_dist.types import CONF, Config
@@ -206,7 +207,7 @@ class RootNodeScope(NodeScope):
         run = thread.latest_run() if thread else None
         plan = Plan()
         if run:
-            pending = run.get("pending", "").split()
+            pending = pending_questions(run)
             plan = Plan(run["id"], answers=_answers(conf, name, pending))
             plan.unanswered = [id for id in pending if id not in plan.answers]
         self._answered = plan.answers

@@ -12,6 +12,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from funcgraph_dist.calls import hooks
 from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.redis.keys import thread_id_of
 
 _tracer = trace.get_tracer("funcgraph_dist")
@@ -37,7 +38,7 @@ def _parent(scope: Scope, *, is_root: bool) -> Context | None:
     carrier = (scope.author.extra if is_root else scope.extra) or {}
     if is_root:
         # A later leg, in whatever process, joins the trace that the first one began.
-        stored = scope.journal.get(["trace"])[0] if scope.replays and scope.author not in _roots else None
+        stored = scope.journal.get([fields.TRACE])[0] if scope.replays and scope.author not in _roots else None
         if root := stored.decode() if stored else _roots.get(scope.author):
             carrier = {"traceparent": root}
     return _propagator.extract(carrier) if "traceparent" in carrier else None
@@ -60,5 +61,5 @@ def _span(scope: Scope) -> Iterator[None]:
     with _tracer.start_as_current_span(name, _parent(scope, is_root=is_root), kind, attributes):
         if is_root and scope.author not in _roots and (root := _carrier().get("traceparent")):
             _roots[scope.author] = root
-            journal.put("trace", root)
+            journal.put(fields.TRACE, root)
         yield

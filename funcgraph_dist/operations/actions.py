@@ -13,13 +13,12 @@ from funcgraph_dist.runs import opening, started
 from funcgraph_dist.runs.given import Given
 from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.journal.records import RETRYABLE, RunRecord, pending_questions
 from funcgraph_dist.storage.key_spaces import SHARED
 from funcgraph_dist.storage.redis.commands import ThreadOptions
 from funcgraph_dist.storage.redis.reader import Reader
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import CONF, Command, Config
-
-Record = dict[str, Any]
 
 
 class RefusedError(FuncgraphError):
@@ -28,7 +27,7 @@ class RefusedError(FuncgraphError):
 
 def resume(
     reader: Reader,
-    record: Record,
+    record: RunRecord,
     answer: Any,
     *,
     question: str | None,
@@ -37,9 +36,9 @@ def resume(
     as_text: bool = False,
 ) -> None:
     """With `as_text`, its sender has said that an answer such as "no" is meant as text."""
-    pending = record.get("pending", "").split()
+    pending = pending_questions(record)
     if not pending:
-        advice = " Retry it instead." if record["status"] in ("failed", "abandoned", "cancelled") else ""
+        advice = " Retry it instead." if record["status"] in RETRYABLE else ""
         raise RefusedError(f"The run has no question to answer: its status is {record['status']}.{advice}")
     if question is None and len(pending) > 1:
         raise ValueError(f"The run has {len(pending)} questions. Choose one with --id: {', '.join(pending[:20])}.")
@@ -53,7 +52,7 @@ def resume(
     _hand_over(reader, record, Command(resume={question: answer}), context, config)
 
 
-def retry(reader: Reader, record: Record, *, context: Any, config: Config | None = None) -> None:
+def retry(reader: Reader, record: RunRecord, *, context: Any, config: Config | None = None) -> None:
     if record["status"] == "done":
         raise RefusedError("The run is done, so there is nothing to retry. Run the thread with new input.")
     if record["status"] == "paused":
@@ -61,7 +60,7 @@ def retry(reader: Reader, record: Record, *, context: Any, config: Config | None
     _hand_over(reader, record, None, context, config)
 
 
-def cancel(reader: Reader, record: Record) -> Record:
+def cancel(reader: Reader, record: RunRecord) -> RunRecord:
     """The record afterwards. A failed run stays failed, but the calls that outlived its body are stopped."""
     started.Run(_thread(record), record["id"]).cancel()
     if (record := get_run(reader, record["id"]))["status"] == "done":
@@ -69,18 +68,18 @@ def cancel(reader: Reader, record: Record) -> Record:
     return record
 
 
-def delete(record: Record) -> None:
+def delete(record: RunRecord) -> None:
     _thread(record).delete()
 
 
-def _thread(record: Record) -> Thread:
+def _thread(record: RunRecord) -> Thread:
     # Each leg states its saver's ttl again, and the saver is in the user's code.
     return Thread(
         namespace.current().partition_of(record["thread"]), record["thread"], ThreadOptions(ttl=record.get("ttl"))
     )
 
 
-def _hand_over(reader: Reader, record: Record, command: Command | None, context: Any, config: Config | None) -> None:
+def _hand_over(reader: Reader, record: RunRecord, command: Command | None, context: Any, config: Config | None) -> None:
     flow, thread = record["flow"], _thread(record)
     if thread.key.partition(":")[0] != SHARED:
         raise RefusedError("The thread is in an InMemorySaver, so only the process that owns it can carry it on.")

@@ -6,9 +6,10 @@ from typing import Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.operations.run_view import ACTIVE, Attempt, Call, RunView
-from funcgraph_dist.storage.journal.journal import is_reference
-from funcgraph_dist.storage.journal.records import Outcome, fault_error, question_id
+from funcgraph_dist.operations.run_view import Attempt, Call, RunView
+from funcgraph_dist.storage.blobs.payloads import is_reference
+from funcgraph_dist.storage.journal import fields
+from funcgraph_dist.storage.journal.records import ACTIVE, Outcome, fault_error, pending_questions, question_id
 from funcgraph_dist.storage.redis.reader import Reader
 
 # The bytes of a value past which only its size is shown. Many calls are shown at once, so they get little each.
@@ -17,11 +18,11 @@ LARGEST, LARGEST_OF_MANY, LARGEST_ERROR = 16 * 2**20, 8192, 2**18
 
 def add_outcome(reader: Reader, run: RunView, largest: int = LARGEST) -> None:
     """Of a run that has stopped: its output or error, its pending questions, and what a resume needs."""
-    data, given = reader.fields(reader.keys("journal", run.id), ["outcome", "given"])
+    data, given = reader.fields(reader.keys("journal", run.id), [fields.OUTCOME, fields.GIVEN])
     outcome = Outcome.unpack(data)
     if given and run.status not in (*ACTIVE, "done"):
         run.needs = json.loads(given)["names"]
-    pending = run.record.get("pending", "").split()
+    pending = pending_questions(run.record)
     run.questions = [
         {
             "id": each.id,
@@ -46,7 +47,8 @@ def add_outcome(reader: Reader, run: RunView, largest: int = LARGEST) -> None:
 def add_values(reader: Reader, run: RunView, calls: Sequence[Call], largest: int = LARGEST_OF_MANY) -> None:
     key = reader.keys("journal", run.id)
     names = [
-        f"{question_id(run.id, each.id)}:answer" if each.kind == "question" else f"{each.id}:outcome" for each in calls
+        fields.answer(question_id(run.id, each.id)) if each.kind == "question" else fields.outcome(each.id)
+        for each in calls
     ]
     for call, payload in zip(calls, reader.fields(key, names), strict=True):
         spec, state = run.stored[call.id]
@@ -61,12 +63,12 @@ def add_values(reader: Reader, run: RunView, calls: Sequence[Call], largest: int
 
     # The latest attempt is in the call's state for as long as that says when it started.
     earlier = [
-        (call, f"{call.id}:{number}")
+        (call, fields.attempt(call.id, number))
         for call in calls
         if (state := run.stored[call.id].state)
         for number in range(state["attempt"] - ("started" in state), 0, -1)
     ]
-    found = reader.fields(key, [field for _, name in earlier for field in (name, f"{name}:outcome")])
+    found = reader.fields(key, [field for _, name in earlier for field in (name, fields.outcome(name))])
     for (call, _), text, payload in zip(earlier, found[::2], found[1::2], strict=True):
         if past := json.loads(text or "{}"):
             error = _value(reader, run, payload, LARGEST_ERROR) if past["how"] == "failed" else None

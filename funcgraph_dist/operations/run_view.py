@@ -12,12 +12,20 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from funcgraph_dist.errors import FuncgraphError
-from funcgraph_dist.storage.journal.records import OPEN, Spec, question_id, scope_of, unpack
+from funcgraph_dist.storage.journal import fields
+from funcgraph_dist.storage.journal.records import (
+    ACTIVE,
+    OPEN,
+    CallState,
+    RunRecord,
+    Spec,
+    question_id,
+    scope_of,
+    unpack,
+)
 from funcgraph_dist.storage.key_spaces import SHARED
 from funcgraph_dist.storage.redis.keys import thread_id_of, thread_key
 from funcgraph_dist.storage.redis.reader import Reader
-
-ACTIVE = ("running", "sleeping")
 
 
 class NotFoundError(FuncgraphError, LookupError):
@@ -53,7 +61,7 @@ class Call:
 
 class Stored(NamedTuple):
     spec: Spec
-    state: dict[str, Any]
+    state: CallState
 
 
 @dataclass
@@ -64,7 +72,7 @@ class RunView:
     status: str
     started: int
     ended: int | None
-    record: dict[str, Any]
+    record: RunRecord
     now: int = 0
     carrier: Call | None = None
     calls: list[Call] = field(default_factory=list)  # each is followed by those that it made
@@ -79,7 +87,7 @@ class RunView:
         return Counter(call.status for call in self.calls if call.kind == "call")
 
 
-def find_run(reader: Reader, name: str) -> dict[str, Any]:
+def find_run(reader: Reader, name: str) -> RunRecord:
     """The record of the latest run on the thread of this name, or else of the run with this id."""
     keys = reader.keys
     (run_id,) = reader.ask(["HGET", keys("thread", thread_key(SHARED, name)), "run"])
@@ -93,9 +101,9 @@ def find_run(reader: Reader, name: str) -> dict[str, Any]:
     return get_run(reader, run_id.decode() or name)
 
 
-def get_run(reader: Reader, run_id: str) -> dict[str, Any]:
-    text = re.fullmatch("[0-9a-f]+", run_id) and reader.ask(["HGET", reader.keys("journal", run_id), "run"])[0]
-    record: dict[str, Any] = json.loads(text or "{}")
+def get_run(reader: Reader, run_id: str) -> RunRecord:
+    text = re.fullmatch("[0-9a-f]+", run_id) and reader.ask(["HGET", reader.keys("journal", run_id), fields.RUN])[0]
+    record: RunRecord = json.loads(text or "{}")
     if "thread" not in record or record.get("deleted"):
         raise NotFoundError(
             f"There is no thread or run {run_id!r:.200} in the namespace {reader.settings.namespace!r}. "
@@ -109,7 +117,7 @@ def count_runs(reader: Reader, statuses: tuple[str, ...], entrypoint: str = "") 
     return dict(zip(statuses, counts, strict=True))
 
 
-def outline(record: dict[str, Any]) -> RunView:
+def outline(record: RunRecord) -> RunView:
     """The run without its calls."""
     thread_id = thread_id_of(record["thread"])
     return RunView(
@@ -117,13 +125,17 @@ def outline(record: dict[str, Any]) -> RunView:
     )
 
 
-def read_run(reader: Reader, record: dict[str, Any]) -> RunView:
+def read_run(reader: Reader, record: RunRecord) -> RunView:
     run, key = outline(record), reader.keys("journal", record["id"])
     with reader.client() as client:
-        lengths = dict(client.hscan_iter(key, "*.length", 5000))
-    names = [f"{name[:-7].decode()}.{n}" for name, length in lengths.items() for n in range(int(length))]
-    names += [record["carrier"]] if "carrier" in record else []
-    texts = reader.fields(key, [f"{name}:state" for name in names])
+        lengths = dict(client.hscan_iter(key, fields.length("*"), 5000))
+    names: list[str] = []
+    for length_field, length in lengths.items():
+        scope_id = length_field.decode().rpartition(".")[0]
+        names += (fields.record(scope_id, number) for number in range(int(length)))
+    if "carrier" in record:
+        names.append(record["carrier"])
+    texts = reader.fields(key, [fields.state(name) for name in names])
     states = json.loads(b"[%b]" % b",".join(text or b"{}" for text in texts))
     scopes: dict[str, list[Call]] = {}
     for name, data, state in zip(names, reader.fields(key, names), states, strict=True):
@@ -138,15 +150,24 @@ def read_run(reader: Reader, record: dict[str, Any]) -> RunView:
     return run
 
 
-def _call(run: RunView, name: str, spec: Spec, state: dict[str, Any]) -> Call:
-    get = state.get
-    status = "cached" if get("cached") else get("status") or ("running" if run.status in ACTIVE else "stopped")
+def _call(run: RunView, name: str, spec: Spec, state: CallState) -> Call:
+    status = (
+        "cached" if state.get("cached") else state.get("status") or ("running" if run.status in ACTIVE else "stopped")
+    )
     attempts = []
     if spec.kind == "sleep":
-        attempts = [Attempt(status, None, None, get("made"), get("ended"))]
+        attempts = [Attempt(status, None, None, state.get("made"), state.get("ended"))]
     elif spec.kind in ("call", "run") and status != "delayed":
-        attempts = [Attempt(status, get("host"), get("queued", get("made")), get("started"), get("ended"))]
-    return Call(name, spec.kind, spec.task, status, attempts, due=get("due") if status in OPEN else None)
+        attempts = [
+            Attempt(
+                status,
+                state.get("host"),
+                state.get("queued", state.get("made")),
+                state.get("started"),
+                state.get("ended"),
+            )
+        ]
+    return Call(name, spec.kind, spec.task, status, attempts, due=state.get("due") if status in OPEN else None)
 
 
 def _children(reader: Reader, run: RunView, scopes: dict[str, list[Call]]) -> dict[str | None, list[Call]]:
@@ -154,7 +175,7 @@ def _children(reader: Reader, run: RunView, scopes: dict[str, list[Call]]) -> di
     nested = [name for name, (spec, _) in run.stored.items() if spec.kind == "nested"]
     callers = {scope_of(name): name for name in run.stored} | {scope_of(f"{name}/0/"): name for name in nested}
     rest = [scope for scope in scopes if scope not in callers] if nested else []
-    frames = reader.fields(reader.keys("journal", run.id), [f"{scope}:frame" for scope in rest])
+    frames = reader.fields(reader.keys("journal", run.id), [fields.surroundings(scope) for scope in rest])
     for step, node in {
         (surroundings["step"], surroundings["node"]) for surroundings in map(unpack, filter(None, frames))
     }:
@@ -181,7 +202,7 @@ def _walk(children: dict[str | None, list[Call]]) -> Iterator[Call]:
 
 def _mark_questions(reader: Reader, run: RunView) -> None:
     asked = {question_id(run.id, call.id): call for call in run.calls if call.kind == "question"}
-    answers = reader.fields(reader.keys("journal", run.id), [f"{id}:answer" for id in asked])
+    answers = reader.fields(reader.keys("journal", run.id), [fields.answer(id) for id in asked])
     for call, answer in zip(asked.values(), answers, strict=True):
         call.status = "answered" if answer else "stopped" if run.record.get("over") else "paused"
 

@@ -5,8 +5,8 @@ import shlex
 from collections import Counter
 
 from funcgraph_dist.operations.fleet_view import FleetView, read_workers
-from funcgraph_dist.operations.run_view import ACTIVE, Call, RunView
-from funcgraph_dist.storage.journal.records import OPEN, short_name
+from funcgraph_dist.operations.run_view import Call, RunView
+from funcgraph_dist.storage.journal.records import ACTIVE, OPEN, short_name
 from funcgraph_dist.storage.redis.lanes import LaneLimit, parse_lane
 from funcgraph_dist.storage.redis.reader import Reader
 

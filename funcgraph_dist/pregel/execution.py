@@ -14,7 +14,8 @@ from funcgraph_dist.errors import ReplayError
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import store_all, stored_all
 from funcgraph_dist.pregel.nodes import names, select, unwrap
-from funcgraph_dist.storage.journal.journal import decode, encode
+from funcgraph_dist.storage.blobs.payloads import decode, encode
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import Outcome, pack, scope_of
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
@@ -67,7 +68,7 @@ class NodeRun:
     def run(self) -> dict[str, Value]:
         steps, surroundings, journal = self._steps, self._surroundings, self._journal
         if steps.replay and steps.checkpointed:
-            written = Outcome.unpack(journal.get([f"{surroundings.id}:node"])[0]).values
+            written = Outcome.unpack(journal.get([fields.node_outcome(surroundings.id)])[0]).values
             if written is not None:
                 return stored_all(written, journal)
         start = {"id": self._id, "name": self.name, "input": self._input, "triggers": self._node.triggers}
@@ -94,7 +95,7 @@ class NodeRun:
     def _record(self, outcome: Outcome, writes: dict[str, Value] | None = None, error: Exception | None = None) -> None:
         steps, journal = self._steps, self._journal
         if steps.checkpointed:
-            journal.put(f"{self._surroundings.id}:node", pack(outcome))
+            journal.put(fields.node_outcome(self._surroundings.id), pack(outcome))
         if steps.log:
             end = {
                 "id": self._id,
@@ -163,7 +164,7 @@ class NodeRun:
     def _count_chunks(self, *, resumed: bool) -> Callable[[], bool]:
         """A started run replays unasked, after a sleep or a worker's death. Its readers must not see a chunk twice."""
         journal, numbers = self._journal, itertools.count(1)
-        field = f"{self._surroundings.id}:said:{self._steps.author.name}"
+        field = fields.chunk_count(self._surroundings.id, self._steps.author.name)
         said = int(journal.get([field])[0] or 0) if resumed else 0
 
         def is_new() -> bool:

@@ -14,6 +14,7 @@ from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.pregel.config import RECURSION_LIMIT, is_plain, pointer
 from funcgraph_dist.pregel.execution import NodeRun, node_scope
 from funcgraph_dist.pregel.nodes import names, select
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import pack
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
@@ -126,7 +127,7 @@ class Supersteps:
             data = new.pack(journal)
             self.kept = not self.on_exit_only
             # Progress first: it is what a resume starts from, and `keep` can always be done again.
-            journal.put("progress", pack(["checkpoint", data]))
+            journal.put(fields.PROGRESS, pack(["checkpoint", data]))
             if self.kept:
                 self._add_to_history(data)
         self.current = new

@@ -12,6 +12,7 @@ from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import Checkpoint, number_of, store_all, stored_all
 from funcgraph_dist.pregel.nodes import select, unwrap
 from funcgraph_dist.pregel.supersteps import Supersteps
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Outcome, Question, pack, unpack
 from funcgraph_dist.storage.journal.value import Value
@@ -51,7 +52,7 @@ def result_of(journal: Journal, outcome: Outcome) -> Result:
 def restore(steps: Supersteps) -> None:
     """Carry on from the run's recorded progress. `steps.current` is the checkpoint that the run started from."""
     journal = steps.author.journal
-    (progress,) = journal.get(["progress"])
+    (progress,) = journal.get([fields.PROGRESS])
     if progress is None:
         raise stop_error("gone", journal.run_id)
     kind, data = unpack(progress)
@@ -123,11 +124,11 @@ def fail(author: Author, error: BaseException) -> None:
 def _take_back_answers(journal: Journal) -> list[Question]:
     """A `ReplayError` leaves the thread as it was: asking whatever nobody has acted on an answer to."""
     journal.partition.flush()
-    asked = Outcome.unpack(journal.get(["outcome"])[0]).questions
-    used = journal.get([f"{each.id}:used" for each in asked])
+    asked = Outcome.unpack(journal.get([fields.OUTCOME])[0]).questions
+    used = journal.get([fields.answer_used(each.id) for each in asked])
     questions = [each for each, is_used in zip(asked, used, strict=True) if not is_used]
     for each in questions:
-        journal.delete(f"{each.id}:answer")
+        journal.delete(fields.answer(each.id))
     return questions
 
 

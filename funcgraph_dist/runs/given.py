@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from funcgraph_dist.pregel.config import WITHOUT, for_tasks, is_plain
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.types import CONF, Config, is_users_key
 
@@ -88,7 +89,7 @@ class Given:
 
 
 def _read(journal: Journal) -> tuple[list[str], dict[str, Any]]:
-    (text,) = journal.get(["given"])
+    (text,) = journal.get([fields.GIVEN])
     if not text:
         return [], {}
     record = json.loads(text)

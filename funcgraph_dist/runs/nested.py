@@ -17,9 +17,9 @@ from funcgraph_dist.runs import streams
 from funcgraph_dist.runs.ending import Result
 from funcgraph_dist.runs.held import MARK, WRITTEN, Held, place_of
 from funcgraph_dist.runs.invocation import Invocation
-from funcgraph_dist.storage.journal import events
+from funcgraph_dist.storage.blobs.payloads import encode
+from funcgraph_dist.storage.journal import events, fields, records
 from funcgraph_dist.storage.journal.events import Event
-from funcgraph_dist.storage.journal.journal import encode
 from funcgraph_dist.storage.journal.records import Outcome, pack, unpack
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.saver import Thread
@@ -82,17 +82,17 @@ class Nested(Invocation):
         steps, journal = self._steps, self.journal
         steps.name, steps.replay = name, replay
         if self._name:
-            journal.put(f"{self._name}:of", name)
+            journal.put(fields.stream_source(self._name), name)
         remembers = self._graph.checkpointer is True and steps.checkpointed
         field = "/".join(["nested", *(part.partition(":")[0] for part in self._caller.path), self._graph.name])
         if remembers:
             journal.partition.flush()  # an earlier use in this same caller may still be on its way
             start = (
-                journal.get([f"{name}:start"])[0]
+                journal.get([fields.nested_start(name)])[0]
                 or Thread(journal.partition, journal.thread).get([field])[0]
                 or pack({})
             )
-            journal.put(f"{name}:start", start)
+            journal.put(fields.nested_start(name), start)
             steps.current = Checkpoint(stored_all(unpack(start), journal))
         steps.enter(self._graph.input_writes(self._input), "input")
         output = steps.run()
@@ -134,7 +134,7 @@ class Nested(Invocation):
 
     def _runs_afresh(self) -> bool:
         """Whether it failed, or was cut short by its caller's failure, and is about to get another chance."""
-        path, (name,) = self._caller.ledger.path, self.journal.get([f"{self._name}:of"])
+        path, (name,) = self._caller.ledger.path, self.journal.get([fields.stream_source(self._name)])
         if name is None:
             return False
         state = self.journal.records([name.decode()])[0].state
@@ -153,18 +153,18 @@ class Nested(Invocation):
         self._note(old)
         old += [event for event, _ in self._shown(self._past, unread)]
         self._given.clear()
-        self.journal.put(f"{self._name}:held", pack(self._without_failed(old)))
+        self.journal.put(fields.stream_held(self._name), pack(self._without_failed(old)))
         for number in reversed(range(1, len(pages))):
-            self.journal.delete(f"{self._name}:page:{number}")
-        self.journal.ask(commands.put_field(field=f"{self._name}:page:0", value=pack([self.events, []])))
+            self.journal.delete(fields.stream_page(self._name, number))
+        self.journal.ask(commands.put_field(field=fields.stream_page(self._name, 0), value=pack([self.events, []])))
 
     def _without_failed(self, old: list[Event]) -> list[Event]:
         """A task that failed or was cancelled writes its chunks anew, and so does a body that did not finish."""
         places = {event.number: place_of(event)[:2] for event in old if event.kind in WRITTEN}
         writers = list(set(places.values()))
         calls = {call.name: call.state for call in self.journal.records([name for _, name in writers])}
-        ends = map(Outcome.unpack, self.journal.get([f"{name}:node" for _, name in writers]))
-        failed = {writer for writer in writers if calls.get(writer[1], {}).get("status") in ("failed", "cancelled")}
+        ends = map(Outcome.unpack, self.journal.get([fields.node_outcome(name) for _, name in writers]))
+        failed = {writer for writer in writers if calls.get(writer[1], {}).get("status") in records.UNSUCCESSFUL}
         bodies = {
             (ns, name)
             for (ns, name), end in zip(writers, ends, strict=True)
@@ -177,15 +177,15 @@ class Nested(Invocation):
         ]
 
     def _still_held(self, read: list[Event]) -> Held:
-        (data,) = self.journal.get([f"{self._name}:held"])
-        return Held([Event(*fields) for fields in unpack(data)], read) if data else Held()
+        (data,) = self.journal.get([fields.stream_held(self._name)])
+        return Held([Event(*each) for each in unpack(data)], read) if data else Held()
 
     def _kept_pages(self) -> Iterator[tuple[int, list[Event]]]:
         """Each with the number of the latest event that had been looked at."""
         for start in itertools.count(0, _PAGES_AT_ONCE):
-            found = self.journal.get([f"{self._name}:page:{start + n}" for n in range(_PAGES_AT_ONCE)])
+            found = self.journal.get([fields.stream_page(self._name, start + n) for n in range(_PAGES_AT_ONCE)])
             for last, page in map(unpack, filter(None, found)):
-                yield last, [Event(*fields) for fields in page]
+                yield last, [Event(*each) for each in page]
             if found[-1] is None:
                 return
 
@@ -221,7 +221,7 @@ class Nested(Invocation):
         return self._past.of(held)
 
     def _keep(self, last: int, kept: list[Event]) -> None:
-        self.journal.put(f"{self._name}:page:{self._pages}", pack([last, kept]))
+        self.journal.put(fields.stream_page(self._name, self._pages), pack([last, kept]))
         self._pages, self._last = self._pages + 1, last
 
     def abandon(self, cause: BaseException) -> None:

@@ -17,8 +17,10 @@ from funcgraph_dist.errors import EmptyInputError, ReplayError, ThreadBusyError
 from funcgraph_dist.pregel import checkpoint as checkpoints
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.runs.given import Given
-from funcgraph_dist.storage.journal import records
-from funcgraph_dist.storage.journal.journal import Journal, encode
+from funcgraph_dist.storage.blobs.payloads import encode
+from funcgraph_dist.storage.journal import fields, records
+from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.journal.records import ACTIVE, RunRecord, pending_questions
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.command import Fenced
@@ -85,7 +87,7 @@ def plan_resume(thread: Thread | None, flow: str, command: Command | None, given
     is_latest = not wanted or (head and head.run == run["id"] and str(wanted) in (head.id, forked))
     if is_latest and run["status"] != "done":
         _check_flow(thread, run, flow, config)
-        pending = run.get("pending", "").split()
+        pending = pending_questions(run)
         answers = _answers(thread, run, command, pending) if command else {}
         unanswered = [id for id in pending if id not in answers]
         given = given.resuming(thread.journal(run["id"]), thread.id)
@@ -117,7 +119,7 @@ def _let_stream_close(thread: Thread) -> None:
             async_bridge.pause(0)
 
 
-def _check_flow(thread: Thread, run: dict[str, Any], flow: str, config: Config) -> None:
+def _check_flow(thread: Thread, run: RunRecord, flow: str, config: Config) -> None:
     old, new = (records.short_name(registry.current_name(each)) for each in (run["flow"], flow))
     if old != new and not config[CONF].get("on_replay_mismatch"):
         raise ReplayError(
@@ -126,11 +128,11 @@ def _check_flow(thread: Thread, run: dict[str, Any], flow: str, config: Config) 
         )
 
 
-def _answers(thread: Thread, run: dict[str, Any], command: Command, pending: list[str]) -> dict[str, bytes]:
+def _answers(thread: Thread, run: RunRecord, command: Command, pending: list[str]) -> dict[str, bytes]:
     given = command.resume
     by_id = isinstance(given, dict) and any(isinstance(key, str) and re.fullmatch("[0-9a-f]{32}", key) for key in given)
     unknown = [key for key in given if key not in pending] if by_id else []
-    if (unknown or not pending) and run["status"] in ("running", "sleeping"):
+    if (unknown or not pending) and run["status"] in ACTIVE:
         raise busy(thread)
     if unknown:
         raise ValueError(
@@ -246,10 +248,10 @@ class Leg(Author):
         journal, plan = self.journal, self.plan
         if self._thread and plan.source:
             writes = None if plan.writes is None else checkpoints.store_all(plan.writes, journal)
-            journal.put("progress", records.pack([plan.source, writes]))
+            journal.put(fields.PROGRESS, records.pack([plan.source, writes]))
         if self._thread and plan.given and (record := plan.given.record()):
-            journal.put("given", record)
+            journal.put(fields.GIVEN, record)
         elif plan.given and not plan.source:
-            journal.delete("given")
+            journal.delete(fields.GIVEN)
         for id, answer in plan.answers.items():
-            journal.put(f"{id}:answer", journal.stow(answer))
+            journal.put(fields.answer(id), journal.stow(answer))

@@ -20,8 +20,8 @@ from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.runs import ending, streams
 from funcgraph_dist.runs.opening import Leg, Plan
 from funcgraph_dist.settings import DEFAULT_QUEUE
-from funcgraph_dist.storage.journal import events, records
-from funcgraph_dist.storage.journal.records import Outcome, Spec
+from funcgraph_dist.storage.journal import events, fields, records
+from funcgraph_dist.storage.journal.records import ACTIVE, Outcome, RunRecord, Spec
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.lanes import Lane
 from funcgraph_dist.storage.saver import Thread
@@ -30,7 +30,6 @@ from funcgraph_dist.types import Chunk, RunStatus, Seconds, StreamMode, to_secon
 if TYPE_CHECKING:
     from funcgraph_dist.runs.graph import Pregel
 
-_BUSY = ("running", "sleeping")
 _SECRETS = "start"
 _WATCH_SECONDS = 2
 
@@ -60,24 +59,23 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.id} on thread {self.thread_id!r}>"
 
-    def _record(self) -> dict[str, Any]:
+    def _record(self) -> RunRecord:
         if (record := self._journal.run()) is None:
             raise FuncgraphError(f"Run {self.id} is gone: its thread {self.thread_id!r} was deleted, or Redis lost it.")
         return record
 
     def _status(self) -> RunStatus:
-        status: RunStatus = self._record()["status"]
-        return status
+        return self._record()["status"]
 
     status = property(_status)
     astatus = async_bridge.async_form(_status)
 
-    def _watch(self) -> dict[str, Any]:
+    def _watch(self) -> RunRecord:
         """The record, for someone who is waiting: so also see whether the run's own job is stuck, and say why."""
         if caller := CURRENT.get():
             caller.check()
         record, partition = self._record(), self._journal.partition
-        if caller and record["status"] in _BUSY:
+        if caller and record["status"] in ACTIVE:
             caller.journal.write(commands.need_run(run_id=self.id))
         if record["status"] == "running" and "carrier" in record and time.monotonic() > self._next_audit:
             self._audit_gap = min(4 * self._audit_gap, 60)  # each audit may warn
@@ -86,12 +84,12 @@ class Run:
             partition.send(commands.audit_call(call_id=f"{self.id}-{record['carrier']}"))
         return record
 
-    def _wait(self, seconds: float = math.inf, event: float = math.inf) -> dict[str, Any]:
+    def _wait(self, seconds: float = math.inf, event: float = math.inf) -> RunRecord:
         """The record, once the run has ended or paused, or has been resumed since it logged that event."""
         partition, deadline = self._journal.partition, time.monotonic() + seconds
         while True:
             with partition.news.expect(self.id) as news:
-                if (record := self._watch())["status"] not in _BUSY or record["leg_start"] >= event:
+                if (record := self._watch())["status"] not in ACTIVE or record["leg_start"] >= event:
                     return record
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"Run {self.id} is still {record['status']} after {seconds:g} s. It carries on.")
@@ -99,7 +97,7 @@ class Run:
                 with _seat_given_up():
                     async_bridge.wait(news, min(left, _WATCH_SECONDS))
 
-    def _result(self, record: dict[str, Any]) -> Any:
+    def _result(self, record: RunRecord) -> Any:
         if record["status"] == "cancelled":
             raise stop_error("cancelled", self.id)
         if record["status"] == "abandoned":
@@ -109,7 +107,7 @@ class Run:
             )
         if "fault" in record:
             raise records.fault_error(record["fault"], record["flow"])
-        return ending.result_of(self._journal, Outcome.unpack(self._journal.get(["outcome"])[0])).shaped()
+        return ending.result_of(self._journal, Outcome.unpack(self._journal.get([fields.OUTCOME])[0])).shaped()
 
     def result(self, timeout: Seconds | None = None) -> Any:
         """Wait until the run ends or pauses, and return or raise what `invoke` would have."""
@@ -136,7 +134,7 @@ class Run:
             record = self._watch()
             if record["events"] > read and not events.read(journal, read):
                 raise events.too_old(journal, read)
-            if record["status"] in _BUSY or record["events"] > read:
+            if record["status"] in ACTIVE or record["events"] > read:
                 return False
             if record["status"] not in ("done", "paused"):
                 self._result(record)

@@ -9,6 +9,7 @@ from funcgraph_dist.pregel.config import pointer
 from funcgraph_dist.pregel.execution import node_scope
 from funcgraph_dist.pregel.nodes import select, unwrap
 from funcgraph_dist.runs.ending import interrupts_of
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import Outcome
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import CONF, AnyConfig, Config, PregelTask, StateSnapshot, check_count
@@ -62,7 +63,7 @@ def _snapshot(graph: "Graph", thread: Thread, checkpoint: Checkpoint, pending: s
     scopes = [node_scope(graph, "", checkpoint.step + 1, name) for name in checkpoint.next]
     tasks = []
     for name, scope, data in zip(
-        checkpoint.next, scopes, journal.get([f"{each}:node" for each in scopes]), strict=True
+        checkpoint.next, scopes, journal.get([fields.node_outcome(each) for each in scopes]), strict=True
     ):
         outcome = Outcome.unpack(data)
         asked = [each for each in outcome.questions if pending is None or each.id in pending]

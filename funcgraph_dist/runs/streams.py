@@ -11,7 +11,7 @@ from funcgraph_dist import async_bridge
 from funcgraph_dist.calls.log import STORED
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.runs.ending import interrupts_of
-from funcgraph_dist.storage.journal import events, records
+from funcgraph_dist.storage.journal import events, fields, records
 from funcgraph_dist.storage.journal.events import Event
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Spec
@@ -21,7 +21,7 @@ from funcgraph_dist.types import INTERRUPT, Chunk, Interrupt, StreamMode
 
 MODES: tuple[StreamMode, ...] = get_args(StreamMode)
 _RESULTS = {"done", "cached"}
-_CALL_EVENTS = {"call", "failed", "paused", "lost", "unknown", "purged", "corrupt", *_RESULTS}
+_CALL_EVENTS = {"call", "failed", "paused", *records.FAULTS, *_RESULTS}
 
 
 def modes_of(stream_mode: str | Sequence[str]) -> set[str]:
@@ -79,7 +79,7 @@ class Chunks:
     def of(self, page: list[Event]) -> Iterator[Chunk]:
         wanted = _CALL_EVENTS if "tasks" in self._kinds else _RESULTS if "updates" in self._kinds else set()
         names = [event.subject for event in page if event.kind in wanted]
-        found = self._journal.get([field for name in names for field in (name, f"{name}:outcome")])
+        found = self._journal.get([field for name in names for field in (name, fields.outcome(name))])
         calls = dict(zip(names, zip(found[::2], found[1::2], strict=True), strict=True))
         for event in page:
             if event.kind in wanted:
@@ -110,7 +110,7 @@ class Chunks:
         if event.kind != "interrupt":
             yield from self._chunks(event, ns, int(event.subject), {event.kind: data})
             return
-        asked = {INTERRUPT: tuple(Interrupt(*fields) for fields in data[0])}
+        asked = {INTERRUPT: tuple(Interrupt(*each) for each in data[0])}
         yield from self._chunks(event, ns, 0, {"updates": asked, "values": (data[1] or {}) | asked})
 
     def _read_value(self, code: int, data: bytes) -> Any:
@@ -121,7 +121,9 @@ class Chunks:
     def _of_call(self, event: Event, spec: Spec, result: bytes) -> Iterator[Chunk]:
         journal, name = self._journal, records.short_name(spec.task)
         if spec.surroundings not in self._frames:
-            self._frames[spec.surroundings] = records.unpack(journal.get([f"{spec.surroundings}:frame"])[0] or b"")
+            self._frames[spec.surroundings] = records.unpack(
+                journal.get([fields.surroundings(spec.surroundings)])[0] or b""
+            )
         surroundings = self._frames[spec.surroundings]
         if not self._shows(ns := tuple(surroundings["ns"])):
             return

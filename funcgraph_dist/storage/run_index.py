@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, get_args
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.journal import fields
+from funcgraph_dist.storage.journal.records import RunRecord
 from funcgraph_dist.storage.redis.keys import thread_id_of
 from funcgraph_dist.types import RunStatus, check_count
 
@@ -38,7 +40,7 @@ def _ms_of(moment: Any, what: str) -> int:
     return ((moment if moment.tzinfo else moment.astimezone()) - _EPOCH) // timedelta(milliseconds=1)
 
 
-def run_info(record: dict[str, Any]) -> RunInfo:
+def run_info(record: RunRecord) -> RunInfo:
     ended = time_of(record["ended"]) if "ended" in record else None
     thread_id = thread_id_of(record["thread"])
     return RunInfo(record["id"], thread_id, record["flow"], record["status"], time_of(record["made"]), ended)
@@ -73,7 +75,7 @@ def list_runs(
     (scored,) = partition.read(("ZREVRANGEBYSCORE", key, high, low, "WITHSCORES", "LIMIT", 0, count))
     found = list(zip(scored[::2], map(float, scored[1::2]), strict=True))
     found = [(id, score) for id, score in found if (score, id.decode()) < (float(made), last)]
-    texts = partition.read(*(("HGET", partition.keys("journal", id.decode()), "run") for id, _ in found[:limit]))
+    texts = partition.read(*(("HGET", partition.keys("journal", id.decode()), fields.RUN) for id, _ in found[:limit]))
     more = f"{found[limit - 1][1]:.0f}:{found[limit - 1][0].decode()}" if len(found) > limit else None
     runs = [run_info(json.loads(text)) for text in texts if text]
     return RunPage([run for run in runs if status in (None, run.status)], more)  # it may have moved on meanwhile

@@ -7,6 +7,7 @@ from uuid import UUID
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.storage.journal.journal import Journal
+from funcgraph_dist.storage.journal.records import RunRecord
 from funcgraph_dist.storage.key_spaces import InSpace
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.commands import ThreadOptions
@@ -38,7 +39,7 @@ class Thread:
     def journal(self, run_id: str) -> Journal:
         return Journal(self.partition, run_id, self.key)
 
-    def latest_run(self) -> dict[str, Any] | None:
+    def latest_run(self) -> RunRecord | None:
         (run_id,) = self.get(["run"])
         return self.journal(run_id.decode()).run() if run_id else None
 

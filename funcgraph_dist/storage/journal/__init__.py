@@ -1,1 +1,1 @@
-"""A run's record in Redis: its calls, its events, and the index of all runs."""
+"""A run's record in Redis: its calls, its values and its events."""

@@ -1,62 +1,38 @@
 """Reading a run's journal, and writing it under a fence. Writes are queued, and return at once."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from funcgraph_dist import codec
-from funcgraph_dist.errors import SerializationError, StorageError
-from funcgraph_dist.storage.journal.records import Record, Spec
+from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.storage.blobs.blobs import Blobs
+from funcgraph_dist.storage.blobs.payloads import INLINE_BYTES, decode, payload_of
+from funcgraph_dist.storage.journal import fields
+from funcgraph_dist.storage.journal.records import Record, RunRecord, Spec
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.command import Argument, Command, Fenced
 from funcgraph_dist.storage.redis.partition import Partition
 
 T = TypeVar("T")
 
-# A payload is an encoded value or, for a large one, a reference to a blob. No msgpack value starts with this byte.
-_REFERENCE = 0xC1
-INLINE_BYTES = 8192
-_PAGE = 1000
-
-
-def encode(value: Any, what: str) -> bytes:
-    try:
-        return codec.dumps(value)
-    except SerializationError as error:
-        raise SerializationError(f"Cannot encode {what}: {error}") from None
-
-
-def decode(data: bytes, what: str) -> Any:
-    try:
-        return codec.loads(data)
-    except SerializationError as error:
-        raise SerializationError(f"Cannot decode {what}: {error}") from None
-
-
-def payload_of(data: bytes, inline: int = INLINE_BYTES) -> bytes:
-    return data if len(data) <= inline else bytes([_REFERENCE]) + hashlib.sha256(data).digest()
-
-
-def is_reference(payload: bytes) -> bool:
-    return len(payload) == 33 and payload[0] == _REFERENCE
+_FIELDS_PER_READ = 3000
 
 
 class Journal:
     def __init__(self, partition: Partition, run_id: str, thread: str, fence: str = "") -> None:
         self.partition = partition
         self.run_id = run_id
-        self.thread = thread  # its key, or "" without a checkpointer
+        self.thread = thread  # This is the thread's key, or "" for a run without a checkpointer.
         self.fence = fence
-        self._together: list[Command[object]] | None = None
-        self._stored: set[bytes] = set()
+        self._gathered: list[Command[object]] | None = None
+        self._blobs = Blobs(partition, run_id, thread)
 
     def write(self, command: Fenced[object]) -> None:
-        if self._together is None:
+        if self._gathered is None:
             self.partition.send(command.under(self.fence))
         else:
-            self._together.append(command.under(self.fence))
+            self._gathered.append(command.under(self.fence))
 
     def ask(self, command: Fenced[T]) -> T:
         return self.partition.ask(command.under(self.fence))
@@ -71,61 +47,54 @@ class Journal:
     def gathering(self) -> Iterator[list[Command[object]]]:
         """Writes are not sent meanwhile, but gathered in the list, for the caller to send as one batch."""
         gathered: list[Command[object]] = []
-        self._together = gathered
+        self._gathered = gathered
         try:
             yield gathered
         finally:
-            self._together = None
+            self._gathered = None
 
     def store(self, payload: bytes, data: bytes) -> bytes:
         """Make sure that the payload can be fetched. Equal values are stored once in a thread."""
-        if payload is not data and payload not in self._stored:
-            self.write(commands.put_blob(reference=payload, data=data))
-            self._stored.add(payload)
+        if payload is not data:
+            self._blobs.store(payload, data, self.write)
         return payload
 
     def stow(self, data: bytes, inline: int = INLINE_BYTES) -> bytes:
+        """Store an encoded value, and return its payload."""
         return self.store(payload_of(data, inline), data)
 
     def fetch(self, payload: bytes) -> bytes:
-        if not is_reference(payload):
-            return payload
-        key = self.partition.keys("blobs", self.thread or self.run_id)
-        data: bytes | None = self.partition.read(("HGET", key, payload))[0]
-        if data is None:
-            self.partition.flush()  # it may be this process's own write, still on its way
-            data = self.partition.read(("HGET", key, payload))[0]
-        if data is None:
-            raise StorageError(f"A value of run {self.run_id} is gone from Redis: it was deleted, expired or lost.")
-        self._stored.add(payload)
-        return data
+        return self._blobs.fetch(payload)
 
     def load(self, payload: bytes, what: str) -> Any:
         return decode(self.fetch(payload), what)
 
-    def get(self, fields: Sequence[str], key: str = "journal") -> list[bytes | None]:
-        name = self.partition.keys(key, self.run_id)
+    def get(self, names: Sequence[str], key: str = "journal") -> list[bytes | None]:
+        redis_key = self.partition.keys(key, self.run_id)
         values: list[bytes | None] = []
-        for start in range(0, len(fields), 3 * _PAGE):
-            page = fields[start : start + 3 * _PAGE]
-            values += self.partition.read(("HMGET", name, *page))[0]
+        for start in range(0, len(names), _FIELDS_PER_READ):
+            page = names[start : start + _FIELDS_PER_READ]
+            values += self.partition.read(("HMGET", redis_key, *page))[0]
         return values
 
-    def _parse(self, *texts: bytes) -> list[dict[str, Any]]:
+    def _parse(self, *texts: bytes) -> list[Any]:
+        """Parse JSON objects. One call of the parser for all of them is much faster than one for each."""
         with contextlib.suppress(ValueError):
             parsed: list[Any] = json.loads(b"[%b]" % b",".join(texts))
             if len(parsed) == len(texts) and all(type(each) is dict for each in parsed):
                 return parsed
         raise SerializationError(f"A record of run {self.run_id} in Redis is corrupt. Run the thread with new input.")
 
-    def run(self) -> dict[str, Any] | None:
+    def run(self) -> RunRecord | None:
         """The run's record, or None if it has been deleted or has expired."""
-        (text,) = self.get(["run"])
-        record = self._parse(text)[0] if text else None
-        return None if not record or record.get("deleted") else record
+        (text,) = self.get([fields.RUN])
+        record: RunRecord | None = self._parse(text)[0] if text else None
+        if not record or record.get("deleted"):
+            return None
+        return record
 
     def records(self, names: Sequence[str]) -> list[Record]:
-        values = self.get([field for name in names for field in (name, f"{name}:state", f"{name}:outcome")])
+        values = self.get([field for name in names for field in (name, fields.state(name), fields.outcome(name))])
         states = self._parse(*(state or b"{}" for state in values[1::3]))
         return [
             Record(name, Spec.unpack(spec), state, outcome or b"")
@@ -133,8 +102,8 @@ class Journal:
             if spec
         ]
 
-    def scope(self, scope: str) -> tuple[list[Record], int]:
+    def scope(self, scope_id: str) -> tuple[list[Record], int]:
         """A caller's records in the order it made them, and the number that its next one takes."""
-        (text,) = self.get([f"{scope}.length"])
+        (text,) = self.get([fields.length(scope_id)])
         length = int(text or 0)
-        return self.records([f"{scope}.{n}" for n in range(length)]), length
+        return self.records([fields.record(scope_id, n) for n in range(length)]), length

@@ -1,29 +1,10 @@
-"""What a run's journal holds. It is one hash, with these fields:
-
-run               JSON, kept by the scripts: status, thread, owner, counts
-outcome           how the latest leg ended: the output, the error or the questions
-trace             with OpenTelemetry, the span that the run's next leg hangs from
-given             JSON: the names of the context and config that it was given, and the settings that a resume keeps
-progress          the run's input, and then its current checkpoint
-<name>:start      the channels that a nested entrypoint with `checkpointer=True` started from
-<name>:page:<n>   the events that a caller has read from a nested stream, to be read again on replay
-<name>:held       the chunks of a nested body that wait to learn whether it fails
-<name>:of         the record of the entrypoint that such a stream is of
-<scope>.length    how many records a caller has made
-<scope>.<n>       a `Spec`; this field's name is the record's name
-<name>:state      JSON, kept by the scripts: status, attempt, worker, times
-<name>:outcome    the call's result, error or questions
-<name>:<attempt>  JSON: an earlier attempt's worker and times; its error is in "<name>:<attempt>:outcome"
-<scope>:surroundings     what a node shares with its calls
-<scope>:node      how a node ended; "<scope>:said:<leg>" counts the chunks that a started run's node has written
-<id>:answer       the answer to a question; "<id>:used" is set once the asker has acted on it
-"""
+"""The records that a run's journal holds, and their statuses. `fields.py` says where each is kept."""
 
 import hashlib
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, NotRequired, Self, TypeAlias, TypedDict
 
 import msgpack
 
@@ -34,9 +15,69 @@ from funcgraph_dist.errors import (
     UnknownTaskError,
     WorkerLostError,
 )
+from funcgraph_dist.types import RunStatus
 
 Kind: TypeAlias = Literal["call", "sleep", "question", "nested", "note", "run"]
+
+# A call with one of these statuses has no outcome yet.
 OPEN = frozenset({"queued", "delayed", "joined", "running"})
+# A call with one of these statuses has ended without a result.
+UNSUCCESSFUL = frozenset({"failed", "cancelled"})
+# These are the ways in which the Lua library fails a call itself. `fault_error` gives the error for each.
+FAULTS = frozenset({"lost", "unknown", "purged", "corrupt"})
+# A run with one of these statuses has a leg under way, and keeps its thread busy.
+ACTIVE = frozenset({"running", "sleeping"})
+# A run with one of these statuses has stopped short, and carries on only if it is retried.
+RETRYABLE = frozenset({"failed", "cancelled", "abandoned"})
+
+
+class RunRecord(TypedDict):
+    """The parts of a run's record that Python reads. Only the Lua library writes it. Times are in ms."""
+
+    id: str
+    thread: str  # This is the thread's key, or "" for a run without a checkpointer.
+    flow: str  # This is the entrypoint's identity.
+    kind: Literal["sync", "async"]
+    status: RunStatus
+    made: int
+    ended: NotRequired[int]
+    leg: str  # This is the id of the latest leg.
+    events: NotRequired[int]  # The run has logged this many events.
+    leg_start: int  # It had logged this many when the latest leg began.
+    pending: NotRequired[str]  # These are the ids of its unanswered questions, with spaces between them.
+    owner: NotRequired[str]  # This process coordinates a run that was invoked.
+    carrier: NotRequired[str]  # This is the name of the body job of a run that was started.
+    base: NotRequired[int]  # The run started from the checkpoint with this number.
+    fault: NotRequired[str]  # The body job ended in this one of the `FAULTS`.
+    ttl: NotRequired[int]
+    over: NotRequired[bool]  # The run's calls are being cancelled, and its questions can no longer be answered.
+    deleted: NotRequired[bool]
+
+
+class CallState(TypedDict, total=False):
+    """The parts of a call's state that Python reads. Only the Lua library writes it. Times are in ms."""
+
+    status: str
+    attempt: int
+    order: int  # Redis numbers the outcomes of a run, and callers see them in that order.
+    made: int
+    queued: int
+    started: int
+    ended: int
+    due: int  # A sleep ends, or the next attempt is queued, at this time.
+    lane: str
+    rank: int
+    crowd: int  # Workers died while it ran, so it goes only to one that runs fewer calls than this.
+    worker: str  # This is the id of the process that has the current attempt.
+    host: str  # This is that worker's name.
+    cached: bool
+    reads: str  # It read these parts of its surroundings, which have spaces between them.
+    fault: str
+
+
+def pending_questions(run: RunRecord) -> list[str]:
+    """The ids of the questions that the run is waiting to have answered."""
+    return run.get("pending", "").split()
 
 
 def pack(value: Any) -> bytes:
@@ -59,13 +100,13 @@ class Spec(NamedTuple):
     digest: bytes = b""
     branch: int = 0
     position: int = 0
-    code: bytes = b""  # a digest of the caller's code
+    code: bytes = b""  # This is a digest of the caller's code.
     surroundings: str = ""
     args: list[bytes] = []  # noqa: RUF012
     kwargs: dict[str, bytes] = {}  # noqa: RUF012
     extra: dict[str, Any] | None = None
-    origin: int = -1  # the branch that started its branch, if that one had made a call
-    after: int = 0  # the order of the latest outcome that the caller had seen
+    origin: int = -1  # This branch started its branch. It is -1 unless that one had made a call.
+    after: int = 0  # This is the order of the latest outcome that the caller had seen.
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
@@ -81,7 +122,7 @@ _SPEC_TYPES = [str, str, bytes, int, int, bytes, str, list, dict]
 class Record(NamedTuple):
     name: str
     spec: Spec
-    state: dict[str, Any]  # empty unless it is a call or a sleep
+    state: CallState  # It is empty for a record that the Lua library keeps no state of, such as a question.
     outcome: bytes
 
 
@@ -89,7 +130,7 @@ class Question(NamedTuple):
     id: str
     value: bytes
     schema: bytes
-    refusal: bytes = b""  # the error, if its latest answer did not fit the schema
+    refusal: bytes = b""  # This is the error, if its latest answer did not fit the schema.
 
 
 def unpack_questions(data: bytes) -> list[Question]:
@@ -99,7 +140,7 @@ def unpack_questions(data: bytes) -> list[Question]:
 class Outcome(NamedTuple):
     """How a leg or a node ended. A pause can carry an error too: the answer or the replay that it refused."""
 
-    values: dict[str, bytes] | None = None  # payloads: a node's writes by channel, or a leg's output
+    values: dict[str, bytes] | None = None  # These payloads are a node's writes by channel, or a leg's output.
     questions: Sequence[Question] = ()
     error: bytes = b""
 
@@ -116,7 +157,7 @@ def new_run_id() -> str:
 
 
 def scope_of(name: str) -> str:
-    """The scope that holds the records made by the call or node of this name."""
+    """The scope id under which the call or node of this name files its records."""
     return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
@@ -131,7 +172,7 @@ def short_name(identity: str) -> str:
 
 
 def fault_error(fault: str, task: str) -> FuncgraphError:
-    """The error for a call that the scripts settled, without a worker there to raise one."""
+    """The error for a call that the Lua library settled, without a worker there to raise one."""
     if fault == "lost":
         return WorkerLostError(
             f"'{task}' was running when three or more workers died, the last time alone. "

@@ -2,7 +2,8 @@
 
 from typing import Any, Self
 
-from funcgraph_dist.storage.journal.journal import Journal, encode, payload_of
+from funcgraph_dist.storage.blobs.payloads import encode, payload_of
+from funcgraph_dist.storage.journal.journal import Journal
 
 _UNREAD: Any = object()
 # A channel's value is in checkpoints, events and frames alike, so all but the smallest are stored by reference.
