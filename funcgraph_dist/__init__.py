@@ -29,7 +29,7 @@ from funcgraph_dist.futures.future import SyncAsyncFuture
 from funcgraph_dist.pregel.channels import EphemeralValue, LastValue
 from funcgraph_dist.pregel.nodes import ChannelWrite, ChannelWriteEntry, PregelNode
 from funcgraph_dist.runs.graph import Pregel
-from funcgraph_dist.runs.started import Run
+from funcgraph_dist.runs.handle import Run
 from funcgraph_dist.settings import configure
 from funcgraph_dist.storage.cache import InMemoryCache, RedisCache
 from funcgraph_dist.storage.run_index import RunInfo, RunPage, alist_runs, list_runs

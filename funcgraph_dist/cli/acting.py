@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from funcgraph_dist.cli import inputs
+from funcgraph_dist.cli import options
 from funcgraph_dist.cli.progress import progress_bar
 from funcgraph_dist.cli.showing import describe, say_outcome
 from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json
-from funcgraph_dist.operations import actions, answers, words
+from funcgraph_dist.operations import actions, answers, inputs, words
 from funcgraph_dist.operations.progress import Tally
 from funcgraph_dist.operations.run_values import add_outcome
 from funcgraph_dist.operations.run_view import find_run, get_run, outline, read_run
@@ -31,12 +31,12 @@ wait_option = click.option(
 
 @click.command(short_help="Answer a paused run's question, and hand the run to workers.")
 @click.argument("thread")
-@click.argument("answer", type=inputs.Json())
+@click.argument("answer", type=options.Json())
 @click.option("--id", "question", help="The question to answer, if there are several.")
 @click.option("--text", "as_text", is_flag=True, help="Send ANSWER as text, though it reads as yes, no or null.")
-@inputs.context_option
-@inputs.config_option
-@inputs.without_option
+@options.context_option
+@options.config_option
+@options.without_option
 @wait_option
 @json_option
 def resume(
@@ -68,9 +68,9 @@ def resume(
 
 @click.command(short_help="Have workers carry on a failed, abandoned or cancelled run.")
 @click.argument("thread")
-@inputs.context_option
-@inputs.config_option
-@inputs.without_option
+@options.context_option
+@options.config_option
+@options.without_option
 @wait_option
 @json_option
 def retry(thread: str, context: Any, config: Config, without: tuple[str, ...], wait: bool, as_json: bool) -> None:

@@ -14,11 +14,11 @@ import click
 from funcgraph_dist import codec, settings
 from funcgraph_dist.calls import hooks
 from funcgraph_dist.calls.scope import Scope
-from funcgraph_dist.cli import inputs
+from funcgraph_dist.cli import options
 from funcgraph_dist.cli.progress import progress_bar
 from funcgraph_dist.cli.terminal import Exit, json_option, say, say_json, stop
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.operations import answers, words
+from funcgraph_dist.operations import answers, inputs, words
 from funcgraph_dist.operations.progress import Tally
 from funcgraph_dist.runs.graph import Pregel
 from funcgraph_dist.types import CONF, Command, Config, Interrupt
@@ -26,11 +26,11 @@ from funcgraph_dist.types import CONF, Command, Config, Interrupt
 
 @click.command(short_help="Run an entrypoint, and answer its questions at the prompt.")
 @click.argument("target", metavar="MODULE:FLOW")
-@click.argument("input", type=inputs.Json())
+@click.argument("input", type=options.Json())
 @click.option("--thread", help="The thread to run on.  [default: a new one]")
-@inputs.context_option
-@inputs.config_option
-@inputs.without_option
+@options.context_option
+@options.config_option
+@options.without_option
 @click.option("--no-ask", is_flag=True, help="Leave the run paused at a question, and exit with 3.")
 @json_option
 def run(

@@ -9,13 +9,12 @@ from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
-from funcgraph_dist.cli import inputs
 from funcgraph_dist.dashboard import guard
 from funcgraph_dist.dashboard.timeline import Timeline
 from funcgraph_dist.errors import FuncgraphError, StorageError, ThreadBusyError
-from funcgraph_dist.observability.metrics import exposition
-from funcgraph_dist.operations import actions, answers, words
+from funcgraph_dist.operations import actions, answers, inputs, words
 from funcgraph_dist.operations.fleet_view import read_fleet
+from funcgraph_dist.operations.metrics import exposition
 from funcgraph_dist.operations.run_values import add_outcome, add_values
 from funcgraph_dist.operations.run_view import NotFoundError, count_runs, find_run, get_run, pick, read_run
 from funcgraph_dist.operations.waits import add_waits, no_taker

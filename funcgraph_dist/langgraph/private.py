@@ -1,4 +1,4 @@
-"""Entries of a run's `configurable` that LangGraph does not publish. tests/langgraph/test_private_names.py pins each."""
+"""Entries of a run's `configurable` that LangGraph does not publish. A test pins each of them."""
 
 from typing import Any
 

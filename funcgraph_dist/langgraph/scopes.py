@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,11 +23,11 @@ from funcgraph_dist.futures.future import SyncAsyncFuture
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.langgraph import journals, private, refusals
 from funcgraph_dist.langgraph.relay import Relay
-from funcgraph_dist.pregel.config import merge
 from funcgraph_dist.runs import ending
+from funcgraph_dist.runs.answers import is_question_id, match_answers
+from funcgraph_dist.runs.config import merge
 from funcgraph_dist.runs.opening import Leg, Plan
 from funcgraph_dist.storage import namespace
-from funcgraph_dist.storage.blobs.payloads import encode
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Outcome, Question, pending_questions, scope_of
 from funcgraph_dist.storage.key_spaces import SHARED
@@ -267,12 +266,14 @@ def _answers(conf: dict[str, Any], node: str, pending: list[str]) -> dict[str, b
     given = conf.get(private.ANSWER)
     if given is None or not pending:
         return {}
-    if not (isinstance(given, dict) and all(re.fullmatch("[0-9a-f]{32}", str(key)) for key in given)):
-        if len(pending) > 1:
-            raise RuntimeError(
-                f"The node '{node}' is waiting for {len(pending)} answers, so this one is ambiguous. "
-                "Pass Command(resume={interrupt.id: answer, ...})."
-            )
-        # Taking it keeps it from answering a later interrupt as well.
-        given = {} if conf[private.SCRATCHPAD].get_null_resume(True) is None else {pending[0]: given}
-    return {id: encode(given[id], "the answer to an interrupt") for id in pending if id in given}
+    answers = match_answers(given, pending, f"The node '{node}'")
+    # An id that is unknown here may be that of another node's question, but any other key is a mistake.
+    if mistakes := [key for key in answers.unknown if not is_question_id(key)]:
+        raise ValueError(
+            f"The answers for the node '{node}' are given by id, but {mistakes[0]!r} is not one. "
+            "Pass Command(resume={interrupt.id: answer, ...})."
+        )
+    # Taking an answer without an id from LangGraph keeps it from answering a later interrupt as well.
+    if not answers.has_ids and conf[private.SCRATCHPAD].get_null_resume(True) is None:
+        return {}
+    return answers.encoded()

@@ -8,9 +8,11 @@ from funcgraph_dist.operations.fleet_view import read_workers
 from funcgraph_dist.operations.run_values import add_outcome
 from funcgraph_dist.operations.run_view import get_run, outline
 from funcgraph_dist.operations.waits import no_taker
-from funcgraph_dist.pregel.config import merge
-from funcgraph_dist.runs import opening, started
+from funcgraph_dist.runs import planning, started
+from funcgraph_dist.runs.answers import question_for
+from funcgraph_dist.runs.config import merge
 from funcgraph_dist.runs.given import Given
+from funcgraph_dist.runs.handle import Run
 from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.journal.records import RETRYABLE, RunRecord, pending_questions
@@ -40,16 +42,18 @@ def resume(
     if not pending:
         advice = " Retry it instead." if record["status"] in RETRYABLE else ""
         raise RefusedError(f"The run has no question to answer: its status is {record['status']}.{advice}")
-    if question is None and len(pending) > 1:
+    chosen = question_for(question, pending)
+    if chosen is None and question is None:
         raise ValueError(f"The run has {len(pending)} questions. Choose one with --id: {', '.join(pending[:20])}.")
-    if question is not None and question not in pending:
+    if chosen is None:
         raise RefusedError(f"The question {question!r} is unknown, or has been answered. Look at the run again.")
-    question = question or pending[0]
     if isinstance(answer, str) and not as_text:
-        add_outcome(reader, run := outline(record))
-        answers.check(answer, next((each["schema"] for each in run.questions if each["id"] == question), None))
-    # Always by id: the answer may be null, or itself look like a dict of answers.
-    _hand_over(reader, record, Command(resume={question: answer}), context, config)
+        run = outline(record)
+        add_outcome(reader, run)
+        schemas = {each["id"]: each["schema"] for each in run.questions}
+        answers.check(answer, schemas.get(chosen))
+    # It always goes by id, since the answer may be null, or itself look like a dict of answers.
+    _hand_over(reader, record, Command(resume={chosen: answer}), context, config)
 
 
 def retry(reader: Reader, record: RunRecord, *, context: Any, config: Config | None = None) -> None:
@@ -62,7 +66,7 @@ def retry(reader: Reader, record: RunRecord, *, context: Any, config: Config | N
 
 def cancel(reader: Reader, record: RunRecord) -> RunRecord:
     """The record afterwards. A failed run stays failed, but the calls that outlived its body are stopped."""
-    started.Run(_thread(record), record["id"]).cancel()
+    Run(_thread(record), record["id"]).cancel()
     if (record := get_run(reader, record["id"]))["status"] == "done":
         raise RefusedError("The run is done, so there is nothing to cancel.")
     return record
@@ -86,7 +90,7 @@ def _hand_over(reader: Reader, record: RunRecord, command: Command | None, conte
     if missing := no_taker(read_workers(reader), DEFAULT_QUEUE, flow):
         raise RefusedError(f"No worker can carry on {flow!r}, so nothing was changed. It needs {missing}.")
     merged = merge(config, {CONF: {"thread_id": thread.id}})
-    plan = opening.plan_resume(thread, flow, command, Given.of(merged, context, context))
+    plan = planning.plan_resume(thread, flow, command, Given.of(merged, context, context))
     # Whoever chose this action looked at `record`. If the thread has moved on since, they have not seen it.
     if plan.run_id != record["id"] or plan.expected_leg != record["leg"]:
         raise RefusedError(f"The thread {thread.id!r} has moved on to a later run. Look at that one.")

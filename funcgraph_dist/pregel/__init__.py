@@ -1,1 +1,1 @@
-"""The engine: channels, nodes, supersteps, and the runs, streams and states made of them."""
+"""The engine: it takes a graph of nodes and channels from one checkpoint to the next, a superstep at a time."""

@@ -10,7 +10,7 @@ from funcgraph_dist import codec
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import pack, unpack
 from funcgraph_dist.storage.journal.value import Value
-from funcgraph_dist.storage.saver import Thread
+from funcgraph_dist.types import CONF, Config
 
 
 @dataclass(slots=True)
@@ -56,17 +56,17 @@ def stored_all(payloads: dict[str, bytes], journal: Journal) -> dict[str, Value]
     return {name: Value.stored(journal, payload, f"the channel {name!r}") for name, payload in payloads.items()}
 
 
-def number_of(checkpoint_id: Any) -> int:
+def number_of(checkpoint_id: object) -> int:
     if not re.match(r"[0-9a-f]{8}-", str(checkpoint_id)):
         raise ValueError(f"{checkpoint_id!r} is not a checkpoint_id. Take one from get_state() or get_state_history().")
     return int(str(checkpoint_id)[:8], 16)
 
 
-def load(thread: Thread, checkpoint_id: str | None = None) -> Checkpoint | None:
-    """That checkpoint, or else the thread's head. None if the thread has none at all."""
-    number = thread.get(["head"])[0] if checkpoint_id is None else number_of(checkpoint_id)
-    data = None if number is None else thread.get([int(number)])[0]
-    checkpoint = Checkpoint.unpack(thread.journal(""), data) if data else None
-    if checkpoint_id is not None and (checkpoint is None or checkpoint.id != str(checkpoint_id)):
-        raise ValueError(f"The thread {thread.id!r} has no checkpoint {checkpoint_id!r}. See get_state_history().")
-    return checkpoint
+def pointer(thread_id: str | None, checkpoint_id: str | None, ns: str = "") -> Config:
+    """The config that names a checkpoint."""
+    return {CONF: {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
+
+
+def is_plain(item: object) -> bool:
+    """Whether a tag, or a key or value of metadata, is simple enough to be kept with a checkpoint or a run."""
+    return type(item) in (str, bool, float) or (type(item) is int and abs(item) < 2**63)

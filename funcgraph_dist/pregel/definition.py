@@ -1,24 +1,20 @@
 """What a graph is made of, and what the engine asks of it. `Pregel` adds what users do with one."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from funcgraph_dist.calls import policies
-from funcgraph_dist.calls.author import Author
-from funcgraph_dist.calls.log import Log
 from funcgraph_dist.errors import InvalidUpdateError
+from funcgraph_dist.pregel import unsupported
 from funcgraph_dist.pregel.channels import LastValue, json_schema
-from funcgraph_dist.pregel.checkpoint import Checkpoint
-from funcgraph_dist.pregel.config import coerce_context
 from funcgraph_dist.pregel.nodes import PregelNode, names
-from funcgraph_dist.pregel.supersteps import Supersteps
-from funcgraph_dist.runs import opening, unsupported
-from funcgraph_dist.runs.given import Given
 from funcgraph_dist.storage.cache import RedisCache
+from funcgraph_dist.storage.journal.records import scope_of
 from funcgraph_dist.storage.journal.value import Value
-from funcgraph_dist.storage.saver import RedisSaver, Thread
+from funcgraph_dist.storage.saver import RedisSaver
 from funcgraph_dist.storage.store.store import BaseStore
-from funcgraph_dist.types import CONF, AnyConfig, CachePolicy, Command, Config, RetryPolicy, StreamMode
+from funcgraph_dist.types import AnyConfig, CachePolicy, RetryPolicy, StreamMode
 
 
 class Graph:
@@ -94,28 +90,15 @@ class Graph:
     def get_context_jsonschema(self) -> dict[str, Any] | None:
         return json_schema("Context", {"": LastValue(self.context_schema)}, "") if self.context_schema else None
 
-    # For the engine
+    # The rest is for the engine.
 
-    def thread(self, config: Config) -> Thread | None:
-        if self.checkpointer is True:
-            raise RuntimeError(
-                f"'{self.name}' has checkpointer=True, so it can only be nested. Give it a RedisSaver()."
-            )
-        return self._thread(config) if self.checkpointer else None
-
-    def _thread(self, config: Config) -> Thread:
-        if not isinstance(self.checkpointer, RedisSaver):
-            raise ValueError(f"'{self.name}' keeps no threads, as it has no checkpointer. Give it a RedisSaver().")
-        return self.checkpointer.thread(config[CONF].get("thread_id"))
-
-    def given(self, config: Config, context: Any) -> Given:
-        return Given.of(config, context, coerce_context(self.context_schema, context))
-
-    def plan(self, thread: Thread | None, input: Any, given: Given) -> opening.Plan:
-        opening.check_input(input)
-        if input is None or isinstance(input, Command):
-            return opening.plan_resume(thread, self.identity, input, given)
-        return opening.plan_input(thread, self.input_writes(input), given)
+    def coerce_context(self, context: Any) -> Any:
+        """A dict becomes an instance of `context_schema`, if that is a dataclass or a pydantic model."""
+        schema = self.context_schema
+        if schema is None or not isinstance(context, dict):
+            return context
+        is_class = dataclasses.is_dataclass(schema) or hasattr(schema, "model_fields")
+        return schema(**context) if is_class else context
 
     def input_writes(self, input: Any) -> dict[str, Value]:
         what = f"the input of '{self.name}'"
@@ -134,15 +117,8 @@ class Graph:
     def cache_owner(self, node: str) -> str:
         return f"{self.nodes[node].function.cache_owner} {self.name} {node}"
 
-    def supersteps(self, author: Author, config: Config, context: Any, log: Log | None) -> Supersteps:
-        return Supersteps(
-            graph=self,
-            author=author,
-            config=config,
-            context=coerce_context(self.context_schema, context),
-            store=self.store,
-            cache_space=self.cache.locate()[1] if self.cache else None,
-            log=log,
-            checkpointed=bool(author.journal.thread),
-            current=Checkpoint(),
-        )
+    def node_scope_id(self, record: str, step: int, node: str) -> str:
+        """Where a node files its records. `record` is the name of a nested graph's own record, and otherwise ""."""
+        # An only node's name is left out, so that a renamed entrypoint can still be resumed.
+        label = node if len(self.nodes) > 1 else ""
+        return scope_of(f"{record}/{step}/{label}")

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from funcgraph_dist import async_bridge, codec
 from funcgraph_dist.calls import policies
@@ -13,49 +13,41 @@ from funcgraph_dist.calls.surroundings import Surroundings
 from funcgraph_dist.errors import ReplayError
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import store_all, stored_all
+from funcgraph_dist.pregel.graph_run import GraphRun
 from funcgraph_dist.pregel.nodes import names, select, unwrap
 from funcgraph_dist.storage.blobs.payloads import decode, encode
 from funcgraph_dist.storage.journal import fields
-from funcgraph_dist.storage.journal.records import Outcome, pack, scope_of
+from funcgraph_dist.storage.journal.records import Outcome, pack
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.commands import CacheRequest
 from funcgraph_dist.types import PREVIOUS
 
-if TYPE_CHECKING:
-    from funcgraph_dist.pregel.definition import Graph
-    from funcgraph_dist.pregel.supersteps import Supersteps
-
-
-def node_scope(graph: "Graph", record: str, step: int, node: str) -> str:
-    """An only node's name is left out, so that a renamed entrypoint can still be resumed."""
-    return scope_of(f"{record}/{step}/{node if len(graph.nodes) > 1 else ''}")
-
 
 class NodeRun:
-    def __init__(self, steps: "Supersteps", name: str) -> None:
-        graph, checkpoint = steps.graph, steps.current
+    def __init__(self, graph_run: GraphRun, name: str) -> None:
+        graph, checkpoint = graph_run.graph, graph_run.current
         self.name = name
-        self._steps = steps
-        self._journal = steps.author.journal
+        self._graph_run = graph_run
+        self._journal = graph_run.author.journal
         self._node = node = graph.nodes[name]
         self._input = select(checkpoint.values, node.channels)
         self._scope: Scope | None = None
         self._surroundings = Surroundings(
-            id=node_scope(graph, steps.name, checkpoint.step + 1, name),
-            author=steps.author.name if steps.name else "",
-            ns=steps.ns,
+            id=graph.node_scope_id(graph_run.name, checkpoint.step + 1, name),
+            author=graph_run.author.name if graph_run.name else "",
+            ns=graph_run.ns,
             node=name,
             step=checkpoint.step + 1,
             checkpoint_id=checkpoint.id,
-            checkpointed=steps.checkpointed,
-            cache_space=steps.cache_space,
-            config=steps.config,
-            context=steps.context,
+            checkpointed=graph_run.checkpointed,
+            cache_space=graph_run.cache_space,
+            config=graph_run.config,
+            context=graph_run.context,
             previous=checkpoint.values.get(PREVIOUS),
-            store=steps.store,
-            log=steps.log,
-            tokens=steps.tokens,
+            store=graph_run.store,
+            log=graph_run.log,
+            tokens=graph_run.tokens,
             retry_policy=node.retry_policy or graph.retry_policy,
             cache_policy=node.cache_policy or graph.cache_policy,
         )
@@ -66,18 +58,18 @@ class NodeRun:
             self._scope.abort(error, withdraw=True, noticed=True)
 
     def run(self) -> dict[str, Value]:
-        steps, surroundings, journal = self._steps, self._surroundings, self._journal
-        if steps.replay and steps.checkpointed:
+        graph_run, surroundings, journal = self._graph_run, self._surroundings, self._journal
+        if graph_run.replay and graph_run.checkpointed:
             written = Outcome.unpack(journal.get([fields.node_outcome(surroundings.id)])[0]).values
             if written is not None:
                 return stored_all(written, journal)
         start = {"id": self._id, "name": self.name, "input": self._input, "triggers": self._node.triggers}
-        steps.emit("tasks", start, surroundings.step)
-        bodies = steps.author.host.consulting.bodies
+        graph_run.emit("tasks", start, surroundings.step)
+        bodies = graph_run.author.host.consulting.bodies
         bodies[journal.run_id, surroundings.id] = surroundings
         try:
             writes, cached = self._cached()
-            self._record(Outcome(store_all(writes, journal)) if steps.checkpointed else Outcome(), writes)
+            self._record(Outcome(store_all(writes, journal)) if graph_run.checkpointed else Outcome(), writes)
         except Paused as pause:
             if pause.questions:
                 self._record(Outcome(questions=pause.questions))
@@ -88,25 +80,25 @@ class NodeRun:
             raise
         finally:
             bodies.pop((journal.run_id, surroundings.id), None)
-        shown = select(writes, steps.graph.stream_channels) or None
-        steps.emit("updates", {self.name: shown, **({"__metadata__": {"cached": True}} if cached else {})})
+        shown = select(writes, graph_run.graph.stream_channels) or None
+        graph_run.emit("updates", {self.name: shown, **({"__metadata__": {"cached": True}} if cached else {})})
         return writes
 
     def _record(self, outcome: Outcome, writes: dict[str, Value] | None = None, error: Exception | None = None) -> None:
-        steps, journal = self._steps, self._journal
-        if steps.checkpointed:
+        graph_run, journal = self._graph_run, self._journal
+        if graph_run.checkpointed:
             journal.put(fields.node_outcome(self._surroundings.id), pack(outcome))
-        if steps.log:
+        if graph_run.log:
             end = {
                 "id": self._id,
                 "name": self.name,
                 "error": error and Value.stored(journal, outcome.error),
-                "result": select(writes or {}, names(steps.graph.stream_channels)),
+                "result": select(writes or {}, names(graph_run.graph.stream_channels)),
                 "interrupts": [
                     {"value": Value.stored(journal, each.value), "id": each.id} for each in outcome.questions
                 ],
             }
-            steps.emit("tasks", end, self._surroundings.step)
+            graph_run.emit("tasks", end, self._surroundings.step)
 
     def _read_input(self, read: Callable[[Value], Any]) -> Any:
         value = unwrap(self._input, read)
@@ -116,11 +108,11 @@ class NodeRun:
         surroundings, journal, what = self._surroundings, self._journal, f"the result of '{self.name}'"
         if surroundings.cache_space is None or surroundings.cache_policy is None:
             return self._node.writes(self.name, self._attempts()), False
-        owner = self._steps.graph.cache_owner(self.name)
+        owner = self._graph_run.graph.cache_owner(self.name)
         entry, ttl = policies.cache_entry(surroundings.cache_policy, owner, [self._read_input(Value.get)], {})
         if surroundings.previous:  # the same input gives another result on a thread with another past
             entry, _ = policies.cache_entry(policies.BY_ARGUMENTS, owner, [entry, surroundings.previous.get()], {})
-        author, digests = self._steps.author, None
+        author, digests = self._graph_run.author, None
         if surroundings.cache_policy.key_func is None:
             author.reads = author.reads or Reads(journal)
             digests = surroundings.digests_here(journal)
@@ -133,22 +125,22 @@ class NodeRun:
         return writes, False
 
     def _attempts(self) -> Any:
-        steps, surroundings, began = self._steps, self._surroundings, time.time()
+        graph_run, surroundings, began = self._graph_run, self._surroundings, time.time()
         for attempt in itertools.count(1):
             self._scope = scope = Scope(
-                steps.author, surroundings.id, self._id, self._node.function, lambda: surroundings
+                graph_run.author, surroundings.id, self._id, self._node.function, lambda: surroundings
             )
             scope.name, scope.attempt, scope.first_time = self.name, attempt, began
-            scope.retrying = steps.retrying or attempt > 1
-            if steps.author.may_sleep:
-                scope.may_write = self._count_chunks(resumed=steps.replay and attempt == 1)
+            scope.retrying = graph_run.retrying or attempt > 1
+            if graph_run.author.may_sleep:
+                scope.may_write = self._count_chunks(resumed=graph_run.replay and attempt == 1)
             try:
                 # A try that failed may have changed the objects that it was given.
                 value = self._read_input(Value.get if attempt == 1 else Value.copy)
-                return scope.run([value], {}, replay=steps.replay or attempt > 1)
+                return scope.run([value], {}, replay=graph_run.replay or attempt > 1)
             except Exception as error:
                 delay = policies.retry_delay(surroundings.retry_policy, error, attempt)
-                if delay is None or steps.author.error:
+                if delay is None or graph_run.author.error:
                     scope.give_up_queued()
                     raise
             self._pause(delay)
@@ -156,7 +148,7 @@ class NodeRun:
             self._journal.partition.flush()  # the next try reads what this one wrote
 
     def _pause(self, seconds: float) -> None:
-        author, deadline = self._steps.author, time.monotonic() + seconds
+        author, deadline = self._graph_run.author, time.monotonic() + seconds
         with author.slot_given_up():
             while (left := deadline - time.monotonic()) > 0 and not author.error:
                 async_bridge.pause(min(left, 0.25))
@@ -164,11 +156,11 @@ class NodeRun:
     def _count_chunks(self, *, resumed: bool) -> Callable[[], bool]:
         """A started run replays unasked, after a sleep or a worker's death. Its readers must not see a chunk twice."""
         journal, numbers = self._journal, itertools.count(1)
-        field = fields.chunk_count(self._surroundings.id, self._steps.author.name)
+        field = fields.chunk_count(self._surroundings.id, self._graph_run.author.name)
         said = int(journal.get([field])[0] or 0) if resumed else 0
 
         def is_new() -> bool:
-            if self._steps.author.sleeps:  # from a `finally` block, which runs again, for real, after the sleep
+            if self._graph_run.author.sleeps:  # from a `finally` block, which runs again, for real, after the sleep
                 return False
             if (number := next(numbers)) > said:
                 journal.put(field, number)

@@ -3,16 +3,17 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.log import Log
 from funcgraph_dist.errors import GraphRecursionError, ReplayError
 from funcgraph_dist.futures.pausing import Paused
-from funcgraph_dist.pregel.checkpoint import Checkpoint
-from funcgraph_dist.pregel.config import RECURSION_LIMIT, is_plain, pointer
-from funcgraph_dist.pregel.execution import NodeRun, node_scope
+from funcgraph_dist.pregel.checkpoint import Checkpoint, is_plain, pointer
+from funcgraph_dist.pregel.definition import Graph
+from funcgraph_dist.pregel.execution import NodeRun
+from funcgraph_dist.pregel.graph_run import GraphRun
 from funcgraph_dist.pregel.nodes import names, select
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import pack
@@ -20,11 +21,10 @@ from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.types import CONF, Config
 
-if TYPE_CHECKING:
-    from funcgraph_dist.pregel.definition import Graph
+_RECURSION_LIMIT = 10_007
 
 
-def advance(graph: "Graph", last: Checkpoint, writes: Iterable[dict[str, Value]], source: str) -> Checkpoint:
+def advance(graph: Graph, last: Checkpoint, writes: Iterable[dict[str, Value]], source: str) -> Checkpoint:
     """The checkpoint that follows from some nodes' writes, or from input."""
     by_channel: dict[str, list[Value]] = {}
     for of_node in writes:
@@ -44,26 +44,26 @@ def advance(graph: "Graph", last: Checkpoint, writes: Iterable[dict[str, Value]]
 
 
 @dataclass(kw_only=True)
-class Supersteps:
-    """One graph's way through one leg. A nested graph has its own, with the same author."""
+class Supersteps(GraphRun):
+    """Takes a graph from checkpoint to checkpoint, and adds them to the thread's history."""
 
-    graph: "Graph"
-    author: Author
-    config: Config
-    context: Any
-    store: Any
-    cache_space: str | None
-    log: Log | None
-    checkpointed: bool
-    replay: bool = False  # whether the journal may hold some of this already
-    retrying: bool = False
-    name: str = ""  # of a nested graph's record
-    ns: tuple[str, ...] = ()
-    tokens: bool = True  # see `Surroundings`; the readers of a started run may come at any time
-    on_exit_only: bool = False
-    count: int = 0  # checkpoints in the thread's history
-    current: Checkpoint
-    kept: bool = True  # whether `current` is in that history
+    on_exit_only: bool = False  # With `durability="exit"`, only a leg's last checkpoint goes into the history.
+    count: int = 0  # The thread's history has this many checkpoints.
+    kept: bool = True  # This says whether `current` is one of them.
+
+    @classmethod
+    def of(cls, graph: Graph, author: Author, config: Config, context: Any, log: Log | None) -> Self:
+        return cls(
+            graph=graph,
+            author=author,
+            config=config,
+            context=graph.coerce_context(context),
+            store=graph.store,
+            cache_space=graph.cache.locate()[1] if graph.cache else None,
+            log=log,
+            checkpointed=bool(author.journal.thread),
+            current=Checkpoint(),
+        )
 
     def enter(self, writes: dict[str, Value] | None, source: str) -> None:
         """Take input or an update. Without writes, fork: the same nodes are next, in a new checkpoint."""
@@ -75,7 +75,7 @@ class Supersteps:
 
     def run(self) -> Any:
         """Run to the end, and return the output channels as `select` gives them."""
-        limit = self.config.get("recursion_limit", RECURSION_LIMIT)
+        limit = self.config.get("recursion_limit", _RECURSION_LIMIT)
         for _ in range(limit):
             if not self.current.next:
                 break
@@ -148,14 +148,10 @@ class Supersteps:
         self.author.journal.write(commands.put_checkpoint(number=self.count, data=data))
         self.count += 1
 
-    def emit(self, mode: str, data: Any, step: int = 0) -> None:
-        if self.log:
-            self.log.emit(self.author.journal, mode, self.ns, data, step)
-
     def _describe(self, checkpoint: Checkpoint, values: Any) -> dict[str, Any]:
         thread_id = self.config[CONF].get("thread_id")
         point = functools.partial(pointer, str(thread_id), ns="|".join(self.ns))
-        scopes = {name: node_scope(self.graph, self.name, checkpoint.step + 1, name) for name in checkpoint.next}
+        scopes = {name: self.graph.node_scope_id(self.name, checkpoint.step + 1, name) for name in checkpoint.next}
         return {
             "config": point(checkpoint.id),
             "parent_config": point(checkpoint.parent) if checkpoint.parent else None,

@@ -1,1 +1,1 @@
-"""A run's life: opening a leg, ending it, started runs, streams and state."""
+"""A run's life: planning a leg, opening and ending it, and following the run through its streams and its state."""

@@ -13,7 +13,7 @@ from funcgraph_dist import async_bridge
 from funcgraph_dist.calls import nesting
 from funcgraph_dist.calls.context import find_scope
 from funcgraph_dist.futures.pausing import Paused
-from funcgraph_dist.pregel.config import merge
+from funcgraph_dist.runs.config import merge
 from funcgraph_dist.types import AnyConfig
 
 Configs = AnyConfig | Sequence[AnyConfig] | None

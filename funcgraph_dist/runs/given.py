@@ -9,7 +9,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from funcgraph_dist.pregel.config import WITHOUT, for_tasks, is_plain
+from funcgraph_dist.pregel.checkpoint import is_plain
+from funcgraph_dist.runs.config import WITHOUT, for_tasks
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.types import CONF, Config, is_users_key

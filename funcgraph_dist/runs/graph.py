@@ -9,12 +9,17 @@ from funcgraph_dist.calls import reads, registry
 from funcgraph_dist.calls.context import find_scope
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.errors import InvalidUpdateError, UnknownTaskError
-from funcgraph_dist.pregel.config import for_tasks, merge, pointer
+from funcgraph_dist.pregel import unsupported
+from funcgraph_dist.pregel.checkpoint import pointer
 from funcgraph_dist.pregel.definition import Graph
-from funcgraph_dist.runs import invocation, opening, started, state, streams, unsupported
+from funcgraph_dist.runs import handle, invocation, planning, started, state, streams
 from funcgraph_dist.runs.batches import Batches
+from funcgraph_dist.runs.config import for_tasks, merge
+from funcgraph_dist.runs.given import Given
+from funcgraph_dist.runs.handle import Run
 from funcgraph_dist.runs.nested import Nested
-from funcgraph_dist.runs.started import Run
+from funcgraph_dist.runs.stream_view import View
+from funcgraph_dist.runs.threads import thread_of, thread_to_run_on
 from funcgraph_dist.storage.saver import RedisSaver
 from funcgraph_dist.types import CONF, AnyConfig, Config, Durability, StateSnapshot, StreamMode, check_name
 
@@ -81,7 +86,7 @@ class Pregel(Graph, Batches):
         if durability is not None and durability not in get_args(Durability):
             raise ValueError(f"durability must be 'sync', 'async' or 'exit', not {durability!r}.")
         registry.refuse_while_importing(self.name)
-        opening.check_input(input)
+        planning.check_input(input)
         merged = merge(self.config, config)
         if caller := find_scope():
             # With its own checkpointer and a thread that the caller is not writing, it is a run of its own.
@@ -92,17 +97,17 @@ class Pregel(Graph, Batches):
                 return Nested(self, input, inherited, context, caller, streaming=streaming)
             if config and isinstance(config.get(CONF), reads.Watched):  # Nobody watches what that run reads of it.
                 caller.author.note_reads([CONF, reads.METADATA, reads.THREAD])
-        thread = self.thread(merged)
-        plan = self.plan(thread, input, self.given(merged, context))
+        thread = thread_to_run_on(self, merged)
+        plan = planning.plan_for(self, thread, input, merged, context)
         return invocation.Coordinated(self, thread, plan, durability, streaming=streaming)
 
-    def _view(self, modes: Modes, printed: Modes, subgraphs: bool, debug: bool | None, version: str) -> streams.View:
+    def _view(self, modes: Modes, printed: Modes, subgraphs: bool, debug: bool | None, version: str) -> View:
         if version not in ("v1", "v2"):
             raise ValueError(f"version must be 'v1' or 'v2', not {version!r}.")
         if self.debug if debug is None else debug:
             printed = ("updates", "values")
         labelled = not isinstance(modes, str)
-        return streams.View(streams.modes_of(modes), streams.modes_of(printed), labelled, subgraphs, version)
+        return View(streams.modes_of(modes), streams.modes_of(printed), labelled, subgraphs, version)
 
     def with_config(self, config: AnyConfig | None = None, **entries: Any) -> Self:
         """A copy with these defaults, which a call's own config overrides."""
@@ -127,20 +132,20 @@ class Pregel(Graph, Batches):
                 "level of a module, or use invoke()."
             )
         merged = merge(self.config, config)
-        thread = self._thread(merged)
+        thread = thread_of(self, merged)
         if idempotency_key is not None:
             check_name(idempotency_key, "idempotency_key")
         try:
-            plan = self.plan(thread, input, self.given(merged, context))
+            plan = planning.plan_for(self, thread, input, merged, context)
         except Exception:
-            if idempotency_key and (first := started.started_with(thread, idempotency_key)):
+            if idempotency_key and (first := handle.started_with(thread, idempotency_key)):
                 return first  # the answer that this repeats has been taken
             raise
         return started.start(thread, plan, flow=self.identity, is_async=self.is_async, idempotency_key=idempotency_key)
 
     def attach(self, config: AnyConfig) -> Run:
         """The thread's current or latest run, however it was begun."""
-        return started.attach(self._thread(merge(self.config, config)))
+        return handle.attach(thread_of(self, merge(self.config, config)))
 
     astart = async_bridge.async_form(start)
     aattach = async_bridge.async_form(attach)
@@ -149,7 +154,7 @@ class Pregel(Graph, Batches):
 
     def get_state(self, config: AnyConfig, *, subgraphs: bool = False) -> StateSnapshot:
         merged = merge(self.config, config)
-        return state.get_state(self, self._thread(merged), merged)
+        return state.get_state(self, thread_of(self, merged), merged)
 
     def get_state_history(
         self,
@@ -161,7 +166,7 @@ class Pregel(Graph, Batches):
     ) -> Generator[StateSnapshot, None, None]:
         """The thread's checkpoints, newest first."""
         merged = merge(self.config, config)
-        yield from state.history(self, self._thread(merged), merged, filter or {}, before and merge(before), limit)
+        yield from state.history(self, thread_of(self, merged), merged, filter or {}, before and merge(before), limit)
 
     def update_state(self, config: AnyConfig, values: Any, as_node: str | None = None) -> Config:
         """Write a checkpoint as if the node had returned `values`. It replaces a paused run, as new input does."""
@@ -170,9 +175,9 @@ class Pregel(Graph, Batches):
         if as_node not in self.nodes:
             raise InvalidUpdateError(f"as_node must name one of the nodes {list(self.nodes)}, and is {as_node!r}.")
         merged = merge(self.config, config)
-        thread = self._thread(merged)
+        thread = thread_of(self, merged)
         writes = self.nodes[as_node].writes(as_node, values)
-        plan = opening.plan_input(thread, writes, self.given(merged, None), "update")
+        plan = planning.plan_input(thread, writes, Given.of(merged, None, None), "update")
         return pointer(thread.id, invocation.update_state(self, thread, plan).id)
 
     def clear_cache(self, nodes: Sequence[str] | None = None) -> None:

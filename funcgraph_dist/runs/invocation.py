@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.calls.log import Log
 from funcgraph_dist.pregel.checkpoint import Checkpoint
+from funcgraph_dist.pregel.definition import Graph
 from funcgraph_dist.pregel.nodes import select, unwrap
 from funcgraph_dist.pregel.supersteps import Supersteps
 from funcgraph_dist.runs import ending, opening, streams
@@ -19,9 +20,6 @@ from funcgraph_dist.storage.journal.events import Event, too_old
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import Chunk, Durability
-
-if TYPE_CHECKING:
-    from funcgraph_dist.pregel.definition import Graph
 
 
 class Invocation:
@@ -102,7 +100,7 @@ class Coordinated(Invocation):
 
     def __init__(
         self,
-        graph: "Graph",
+        graph: Graph,
         thread: Thread | None,
         plan: opening.Plan,
         durability: Durability | None,
@@ -136,7 +134,7 @@ class Coordinated(Invocation):
             thread.partition if thread else namespace.current().partition_of_run(self._plan.run_id), thread, self._plan
         )
         self.journal = leg.journal
-        self._steps = steps = graph.supersteps(leg, given.config, given.context, self.log)
+        self._steps = steps = Supersteps.of(graph, leg, given.config, given.context, self.log)
         leg.open(flow=graph.identity, is_async=graph.is_async, logs_events=self.log is not None)
         if thread and self._streaming:
             opening.streamed_legs[thread.key] = leg
@@ -160,7 +158,7 @@ class Coordinated(Invocation):
                 ending.abandon(self._leg, cause)
 
 
-def update_state(graph: "Graph", thread: Thread, plan: opening.Plan) -> Checkpoint:
+def update_state(graph: Graph, thread: Thread, plan: opening.Plan) -> Checkpoint:
     """An update is a run of its own, so it takes the thread as new input would, and executes nothing."""
     invocation = Coordinated(graph, thread, plan, None, streaming=False)
     invocation.invoke()

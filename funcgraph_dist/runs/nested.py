@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.calls.log import Log
@@ -12,7 +12,9 @@ from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import SerializationError, StorageError
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import Checkpoint, store_all, stored_all
+from funcgraph_dist.pregel.definition import Graph
 from funcgraph_dist.pregel.nodes import unwrap
+from funcgraph_dist.pregel.supersteps import Supersteps
 from funcgraph_dist.runs import streams
 from funcgraph_dist.runs.ending import Result
 from funcgraph_dist.runs.held import MARK, WRITTEN, Held, place_of
@@ -25,9 +27,6 @@ from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import Chunk, Command, Config
 
-if TYPE_CHECKING:
-    from funcgraph_dist.pregel.definition import Graph
-
 _PAGES_AT_ONCE = 100
 
 
@@ -35,7 +34,7 @@ class Nested(Invocation):
     """Shares its caller's run, and counts as one of the caller's calls."""
 
     def __init__(
-        self, graph: "Graph", input: Any, config: Config, context: Any, caller: Scope, *, streaming: bool
+        self, graph: Graph, input: Any, config: Config, context: Any, caller: Scope, *, streaming: bool
     ) -> None:
         if isinstance(input, Command):
             raise RuntimeError(
@@ -56,7 +55,7 @@ class Nested(Invocation):
             self.ns += (f"{graph.name}:{self._name}",)
             self.log = Log(stash=True)
             self.events = self.journal.ask(commands.start_logging())
-        self._steps = steps = graph.supersteps(caller.author, config, context, self.log)
+        self._steps = steps = Supersteps.of(graph, caller.author, config, context, self.log)
         steps.checkpointed = self._checkpointed
         steps.ns, steps.retrying, steps.tokens = self.ns, caller.retrying, surroundings.tokens
         steps.context = surroundings.context if context is None else steps.context

@@ -1,28 +1,25 @@
 """Reading a thread's checkpoints as `StateSnapshot`s."""
 
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from funcgraph_dist.pregel import checkpoint as checkpoints
-from funcgraph_dist.pregel.checkpoint import Checkpoint
-from funcgraph_dist.pregel.config import pointer
-from funcgraph_dist.pregel.execution import node_scope
+from funcgraph_dist.pregel.checkpoint import Checkpoint, pointer
+from funcgraph_dist.pregel.definition import Graph
 from funcgraph_dist.pregel.nodes import select, unwrap
 from funcgraph_dist.runs.ending import interrupts_of
+from funcgraph_dist.runs.threads import load_checkpoint
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import Outcome
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import CONF, AnyConfig, Config, PregelTask, StateSnapshot, check_count
 
-if TYPE_CHECKING:
-    from funcgraph_dist.pregel.definition import Graph
-
 _PAGE = 100
 
 
-def get_state(graph: "Graph", thread: Thread, config: Config) -> StateSnapshot:
+def get_state(graph: Graph, thread: Thread, config: Config) -> StateSnapshot:
     wanted = config[CONF].get("checkpoint_id")
-    checkpoint = checkpoints.load(thread, wanted)
+    checkpoint = load_checkpoint(thread, wanted)
     if checkpoint is None:
         return StateSnapshot({}, (), {CONF: {"thread_id": thread.id}}, None, None, None, (), ())
     # The latest state shows only what can still be answered; a named checkpoint shows what was asked.
@@ -31,7 +28,7 @@ def get_state(graph: "Graph", thread: Thread, config: Config) -> StateSnapshot:
 
 
 def history(
-    graph: "Graph",
+    graph: Graph,
     thread: Thread,
     config: Config,
     filter: Mapping[str, Any],
@@ -40,7 +37,7 @@ def history(
 ) -> Generator[StateSnapshot, None, None]:
     if limit is not None:
         check_count(limit, "limit", 0, 2**63)
-    if (wanted := config[CONF].get("checkpoint_id")) and checkpoints.load(thread, wanted):
+    if (wanted := config[CONF].get("checkpoint_id")) and load_checkpoint(thread, wanted):
         low, high = checkpoints.number_of(wanted), checkpoints.number_of(wanted) + 1
     else:
         low, high = 0, int(thread.get(["count"])[0] or 0)
@@ -58,9 +55,9 @@ def history(
                 yield _snapshot(graph, thread, checkpoint, None)
 
 
-def _snapshot(graph: "Graph", thread: Thread, checkpoint: Checkpoint, pending: str | None) -> StateSnapshot:
+def _snapshot(graph: Graph, thread: Thread, checkpoint: Checkpoint, pending: str | None) -> StateSnapshot:
     journal = thread.journal(checkpoint.run)
-    scopes = [node_scope(graph, "", checkpoint.step + 1, name) for name in checkpoint.next]
+    scopes = [graph.node_scope_id("", checkpoint.step + 1, name) for name in checkpoint.next]
     tasks = []
     for name, scope, data in zip(
         checkpoint.next, scopes, journal.get([fields.node_outcome(each) for each in scopes]), strict=True

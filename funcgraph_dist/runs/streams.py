@@ -1,9 +1,8 @@
 """Turning a run's events into stream chunks. `stream()` and `Run.stream()` both read the log in Redis."""
 
-import contextlib
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple, get_args
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, get_args
 
 import msgpack
 
@@ -165,33 +164,3 @@ class Chunks:
 
 
 _ORDER: tuple[StreamMode, ...] = ("updates", "values", "custom", "messages", "tasks", "checkpoints", "debug")
-
-
-class View(NamedTuple):
-    """What a caller of `stream()` asked to get, and to have printed."""
-
-    modes: set[str]
-    printed: set[str]
-    labelled: bool
-    subgraphs: bool
-    version: str
-
-    def of(self, chunks: Generator[Chunk, None, None]) -> Generator[Any, None, None]:
-        with contextlib.closing(chunks):
-            for chunk in chunks:
-                if chunk.mode in self.printed:
-                    print(f"[{chunk.mode}]{f'[graph={chunk.ns}]' if chunk.ns else ''} {chunk.data!r}")
-                if chunk.mode in self.modes:
-                    yield self._shape(chunk)
-
-    def _shape(self, chunk: Chunk) -> Any:
-        """The chunk as LangGraph gives it."""
-        _, mode, data, ns = chunk
-        if self.version == "v2":
-            part = {"type": mode, "ns": ns, "data": data}
-            if mode == "values":
-                part["interrupts"] = data.pop(INTERRUPT, ()) if isinstance(data, dict) else ()
-            return part
-        if self.subgraphs:
-            return (ns, mode, data) if self.labelled else (ns, data)
-        return (mode, data) if self.labelled else data

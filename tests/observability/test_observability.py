@@ -9,7 +9,8 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from funcgraph_dist import Command, entrypoint
-from funcgraph_dist.observability.metrics import FleetCollector, exposition
+from funcgraph_dist.observability.metrics import FleetCollector
+from funcgraph_dist.operations.metrics import exposition
 from funcgraph_dist.storage.redis.reader import Reader
 from tests.flows import observed as flows
 from tests.harness import Log, Process, free_port, new_thread, run_python, wait_for

@@ -1,12 +1,10 @@
-"""Merging and checking a run's config and context."""
+"""Merging and checking a run's config."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from funcgraph_dist.types import CONF, Config, check_count
 
-RECURSION_LIMIT = 10_007
 WITHOUT = "resume_without"
 _TOP_LEVEL = {CONF, "metadata", "tags", "callbacks", "run_name", "run_id", "recursion_limit", "max_concurrency"}
 
@@ -43,17 +41,3 @@ def merge(*configs: Mapping[str, Any] | None) -> Config:
 def for_tasks(config: Config) -> Config:
     """A waiver is for one resume. A task that handed its config on would otherwise waive for other runs too."""
     return config | {CONF: {key: value for key, value in config[CONF].items() if key != WITHOUT}}
-
-
-def is_plain(item: Any) -> bool:
-    return type(item) in (str, bool, float) or (type(item) is int and abs(item) < 2**63)
-
-
-def coerce_context(schema: Any, context: Any) -> Any:
-    is_class = dataclasses.is_dataclass(schema) or hasattr(schema, "model_fields")
-    return schema(**context) if is_class and isinstance(context, dict) else context
-
-
-def pointer(thread_id: str | None, checkpoint_id: str | None, ns: str = "") -> Config:
-    """The config that names a checkpoint."""
-    return {CONF: {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
