@@ -67,7 +67,7 @@ def _load_with(library: str, module: str, function: str | None = None) -> None:
             loaded = importlib.import_module(f"{__name__}.{module}")
             if function:
                 getattr(loaded, function)()
-        except Exception:  # this runs inside the program's own import, which may have no use for the integration
+        except Exception:  # This runs inside the program's own import, which may have no use for the integration.
             logging.getLogger(__name__).exception(
                 "funcgraph_dist cannot work with this version of %s, so that integration is off. "
                 "Install a version that the package's extras allow.",

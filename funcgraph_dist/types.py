@@ -18,7 +18,8 @@ CONFIG_KEY_CALL = "__pregel_call"
 CONFIG_KEY_RUNTIME = "__pregel_runtime"
 
 Config: TypeAlias = dict[str, Any]
-AnyConfig: TypeAlias = Mapping[str, Any]  # what users may pass: to type checkers, a RunnableConfig is not a dict
+# Users may pass any mapping, since to type checkers a RunnableConfig is not a dict.
+AnyConfig: TypeAlias = Mapping[str, Any]
 StreamWriter: TypeAlias = Callable[[Any], None]
 StreamMode: TypeAlias = Literal["values", "updates", "custom", "messages", "tasks", "checkpoints", "debug"]
 Durability: TypeAlias = Literal["sync", "async", "exit"]
@@ -29,7 +30,7 @@ ContextT = TypeVar("ContextT")
 OutputT = TypeVar("OutputT")
 
 _ENGINE_KEYS = {"thread_id", "on_replay_mismatch", "resume_without", "stream_tokens", "journal_ttl"}
-_MOST_SECONDS = 100 * 365 * 86400  # keeps every deadline, in milliseconds, exact inside Lua
+_MOST_SECONDS = 100 * 365 * 86400  # This keeps every deadline, in milliseconds, exact inside Lua.
 
 
 class RunnableConfig(TypedDict, total=False):
@@ -235,7 +236,7 @@ class ExecutionInfo:
     node_first_attempt_time: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)  # with slots, `Runtime[Context](...)` would fail
+@dataclass(frozen=True, kw_only=True)  # With slots, `Runtime[Context](...)` would fail.
 class Runtime(Generic[ContextT]):
     """What a body or a task can ask about the run that it is part of."""
 
@@ -246,7 +247,7 @@ class Runtime(Generic[ContextT]):
     cancelled: Callable[[], bool] = field(default=lambda: False)
     previous: Any = _ReadWhenUsed()
     execution_info: ExecutionInfo | None = None
-    server_info: None = None  # as in LangGraph, anywhere but on its own server
+    server_info: None = None  # LangGraph has None here too, anywhere but on its own server.
 
     def override(self, **changes: Any) -> Self:
         return replace(self, **changes)

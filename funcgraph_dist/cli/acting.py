@@ -56,7 +56,9 @@ def resume(
     """
     if as_text and not isinstance(answer, str):
         raise ValueError("--text was given, but ANSWER is not a JSON string. Leave --text out.")
-    record, config = find_run(reader := Reader(), thread), inputs.waiving(config, without)
+    reader = Reader()
+    record = find_run(reader, thread)
+    config = inputs.waiving(config, without)
     try:
         actions.resume(reader, record, answer, question=question, context=context, config=config, as_text=as_text)
     except answers.UnclearAnswerError as error:
@@ -78,7 +80,8 @@ def retry(thread: str, context: Any, config: Config, without: tuple[str, ...], w
 
     Context and config are deleted when a run stops, so pass again those that it was given. `show` names them.
     """
-    record = find_run(reader := Reader(), thread)
+    reader = Reader()
+    record = find_run(reader, thread)
     actions.retry(reader, record, context=context, config=inputs.waiving(config, without))
     _report(reader, record, wait=wait, as_json=as_json)
 
@@ -88,7 +91,8 @@ def retry(thread: str, context: Any, config: Config, without: tuple[str, ...], w
 @json_option
 def cancel(thread: str, as_json: bool) -> None:
     """Stop a thread's run and all its calls."""
-    record = find_run(reader := Reader(), thread)
+    reader = Reader()
+    record = find_run(reader, thread)
     run = outline(actions.cancel(reader, record))
     say_json(describe(run)) if as_json else say(f"Stopped run {run.id} and its calls. Status: {run.status}")
 
@@ -111,17 +115,16 @@ def delete(thread: str, yes: bool, as_json: bool) -> None:
 
 def _follow(reader: Reader, before: RunRecord) -> None:
     """The body's own warnings go to a worker's log, so say here what it waits for, less and less often."""
-    tally = Tally(
-        Journal(namespace.current().partition_of(before["thread"]), before["id"], before["thread"]),
-        before.get("events", 0),
-    )
+    partition = namespace.current().partition_of(before["thread"])
+    tally = Tally(Journal(partition, before["id"], before["thread"]), before.get("events", 0))
     began, patience, said = time.monotonic(), _QUIET_SECONDS, None
     with progress_bar(before["flow"], lambda: tally):
         while (record := get_run(reader, before["id"]))["status"] in ACTIVE:
             if time.monotonic() - began > patience:
-                add_waits(reader, run := read_run(reader, record))
+                run = read_run(reader, record)
+                add_waits(reader, run)
                 if run.waiting_for != said:
-                    # Not with `say`: click writes past the stream that keeps lines clear of the bar.
+                    # With `say`, click would write past the stream that keeps lines clear of the bar.
                     print(words.printable(f"Waiting for {'; '.join(run.waiting_for[:5])}"), file=sys.stderr)
                 patience, said = 3 * patience, run.waiting_for
             time.sleep(0.1)

@@ -32,7 +32,7 @@ def doctor(as_json: bool) -> None:
     reader = Reader()
     info, stored = reader.ask(["INFO"], ["GET", reader.keys("format")])
     findings = list(_redis(info, connect.address(reader.settings)))
-    if int(stored or 0) > FORMAT:  # nothing else in it can be trusted to read as it does here
+    if int(stored or 0) > FORMAT:  # Nothing else in a newer format can be trusted to read as it does here.
         message = f"Redis holds storage format {int(stored)}, and this reads {FORMAT}. Upgrade funcgraph_dist here."
         findings.append(Finding("versions", "problem", message))
     else:

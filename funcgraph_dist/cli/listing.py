@@ -15,7 +15,7 @@ from funcgraph_dist.storage.run_index import RunInfo, list_runs
 from funcgraph_dist.types import RunStatus
 
 _MOST_TASKS = 8
-_ROOM_FOR_IDS = 120  # columns; with fewer, a run's id would fold its thread's name, which could then not be copied
+_ROOM_FOR_IDS = 120  # With fewer columns, a run's id would fold its thread's name, which could then not be copied.
 
 
 @click.command()
@@ -28,7 +28,7 @@ _ROOM_FOR_IDS = 120  # columns; with fewer, a run's id would fold its thread's n
 @json_option
 def runs(as_json: bool, **filters: Any) -> None:
     """List checkpointed runs, newest first."""
-    Reader()  # refuses embedded mode, where the list would be empty and misleading
+    Reader()  # This refuses embedded mode, where the list would be empty and misleading.
     page = list_runs(**filters)
     if as_json:
         return say_json({"runs": [_describe(run) for run in page.runs], "cursor": page.cursor})

@@ -22,7 +22,7 @@ from funcgraph_dist.operations.actions import RefusedError
 from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.redis.reader import Reader
 
-_WORKER_GRACE, _REDIS_GRACE = 5, 30  # seconds
+_WORKER_GRACE, _REDIS_GRACE = 5, 30  # Each gets this many seconds to stop.
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def _child(command: Sequence[Any], grace: float, **options: Any) -> Iterator["su
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(grace)
-        finally:  # also when Ctrl-C comes during the wait
+        finally:  # This must also happen when Ctrl-C comes during the wait.
             process.kill()
             process.wait()
 
@@ -86,7 +86,7 @@ def keep_worker(redis: "subprocess.Popen[bytes]", url: str, modules: Sequence[st
     # Bytecode is checked by size and whole seconds, so a cached copy could hide a quick second edit.
     env = os.environ | {"FUNCGRAPH_REDIS_URL": url, "PYTHONDONTWRITEBYTECODE": "1"}
     edits = watchfiles.watch(".", watch_filter=watchfiles.PythonFilter(), rust_timeout=300, yield_on_timeout=True)
-    next(edits)  # starts the watch, so that no edit after the worker's imports is missed
+    next(edits)  # This starts the watch, so that no edit after the worker's imports is missed.
     while True:
         with _child(command, _WORKER_GRACE, env=env) as worker:
             is_up = True

@@ -11,7 +11,7 @@ from funcgraph_dist.errors import StorageError
 from funcgraph_dist.operations.progress import Tally
 from funcgraph_dist.operations.words import printable
 
-_RARER = ("waiting", "failed", "cancelled")  # shown only when there are any
+_RARER = ("waiting", "failed", "cancelled")  # These are shown only when there are any.
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def progress_bar(name: str, find_tally: Callable[[], Tally | None]) -> Iterator[
     bar, over = progress.add_task(printable(name), total=None, counts="starting"), threading.Event()
 
     def draw() -> None:
-        with contextlib.suppress(StorageError):  # the run reports that itself
+        with contextlib.suppress(StorageError):  # The run reports such an error itself.
             if tally := find_tally():
                 counts = tally.read()
                 shown = ["done", "running", "retrying", *(word for word in _RARER if counts[word])]
@@ -41,4 +41,5 @@ def progress_bar(name: str, find_tally: Callable[[], Tally | None]) -> Iterator[
             yield
         finally:
             over.set()
-            drawer.join(5)  # not for ever: it waits out a Redis that is away, and this may be a Ctrl-C
+            # The thread waits out a Redis that is away, and this may be a Ctrl-C, so the join has a limit.
+            drawer.join(5)

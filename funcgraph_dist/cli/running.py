@@ -103,7 +103,7 @@ class _Session:
             try:
                 output, questions = self._leg(input)
             except Exception as error:
-                if not self._tally:  # refused before any of its code ran
+                if not self._tally:  # The run was refused before any of its code ran.
                     raise
                 if not (questions := self._asked_again(input)):
                     say(words.traceback(failure := _plain_error(error)), err=True)
@@ -120,7 +120,7 @@ class _Session:
 
     def _leg(self, input: Any) -> tuple[Any, tuple[Interrupt, ...]]:
         last: dict[str, Any] = {"data": None, "interrupts": ()}
-        # Streamed, since a run without a checkpointer logs the events that the bar counts only for a stream.
+        # It is streamed, since a run without a checkpointer logs the events that the bar counts only for a stream.
         with self._noticing(), progress_bar(self._flow.name, lambda: self._tally):
             for part in self._flow.stream(
                 input, self._config, context=self._context, stream_mode="values", version="v2"
@@ -186,7 +186,7 @@ def _read_answer(schema: Any) -> Any:
 def _plain(value: Any) -> Any:
     try:
         return codec.plain(codec.dumps(value))
-    except SerializationError:  # without a checkpointer, a body may return anything
+    except SerializationError:  # Without a checkpointer, a body may return anything.
         return repr(value)
 
 

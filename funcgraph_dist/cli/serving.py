@@ -85,7 +85,7 @@ def _until_stopped() -> Iterator[None]:
 
     def stop(number: int, frame: FrameType | None) -> None:
         for each in numbers:
-            signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C would cut the clean-up short, and leave orphans
+            signal.signal(each, signal.SIG_IGN)  # A second Ctrl-C would cut the clean-up short, and leave orphans.
         raise KeyboardInterrupt
 
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

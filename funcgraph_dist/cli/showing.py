@@ -10,11 +10,11 @@ from rich.text import Text
 from funcgraph_dist.cli.terminal import console, json_option, say, say_json, status, text
 from funcgraph_dist.operations import words
 from funcgraph_dist.operations.run_values import LARGEST, add_outcome, add_values
-from funcgraph_dist.operations.run_view import Call, NotFoundError, RunView, find_run, pick, read_run
+from funcgraph_dist.operations.run_view import WITH_RESULT, Call, NotFoundError, RunView, find_run, pick, read_run
 from funcgraph_dist.operations.waits import add_waits, count_of
 from funcgraph_dist.storage.redis.reader import Reader
 
-_MOST_SHOWN = 20  # questions and reasons
+_MOST_SHOWN = 20  # No more questions, or reasons to wait, are shown than this.
 _MOST_INDENTS = 12
 _NOTE_STYLES = {"earlier": "dim", "error": "red", "wait": "yellow"}
 _HEADERS = ("Call", "Status", "Try", "Worker", "Queued", "Ran", "Id")
@@ -118,7 +118,7 @@ def _indent(call: Call) -> Text:
 
 def _cells(run: RunView, call: Call) -> list[Text]:
     label = Text.assemble(_indent(call), text(words.signature(call, 40)))
-    if call.kind != "sleep" and call.status in ("done", "cached", "answered"):
+    if call.kind != "sleep" and call.status in WITH_RESULT:
         label.append_text(text(f" → {words.brief(call.result, 40)}", "dim"))
     facts = ["", "", "", ""]
     if last := call.attempts[-1] if call.attempts else None:
@@ -138,5 +138,5 @@ def _say_call(run: RunView, call: Call) -> None:
             say(words.traceback(each.error))
     if call.error:
         say(words.traceback(call.error))
-    elif call.status in ("done", "cached", "answered"):
+    elif call.status in WITH_RESULT:
         say(f"Result: {words.pretty(call.result)}")

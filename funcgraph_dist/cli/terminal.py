@@ -89,7 +89,7 @@ def say_json(value: Any) -> None:
 def console(*, err: bool = False) -> Console:
     made = Console(stderr=err, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
-        made.width = 200  # a pipe has no width, and folded lines are no use to grep
+        made.width = 200  # A pipe has no width, and folded lines are no use to grep.
     return made
 
 

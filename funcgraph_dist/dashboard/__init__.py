@@ -1,4 +1,4 @@
-"""The dashboard: pages rendered on the server from the same read model and actions as the `funcgraph` command."""
+"""The dashboard: pages rendered on the server from the same views and actions as the `funcgraph` command."""
 
 import socket
 

@@ -1,4 +1,4 @@
-"""Who may use the dashboard: authors of its token, and for changes only its own pages."""
+"""Who may use the dashboard: those who have its token, and for changes only its own pages."""
 
 import hashlib
 import hmac

@@ -24,7 +24,7 @@ from funcgraph_dist.storage.redis.reader import Reader
 from funcgraph_dist.storage.run_index import list_runs
 from funcgraph_dist.types import RunStatus
 
-_PAGE = 200  # calls
+_CALLS_PER_PAGE = 200
 _LARGEST_VALUE = 2**20
 _CODES = {NotFoundError: 404, actions.RefusedError: 409, ThreadBusyError: 409, StorageError: 503}
 
@@ -70,7 +70,7 @@ def _error_page(error: Exception) -> ResponseReturnValue:
 def health() -> ResponseReturnValue:
     try:
         _reader().ask(["PING"])
-    except StorageError:  # its message has Redis's address, and this page needs no token
+    except StorageError:  # The error has Redis's address in it, and this page needs no token.
         return {"ok": False}, 503
     return {"ok": True}
 
@@ -86,7 +86,7 @@ def runs() -> ResponseReturnValue:
         return redirect(url_for(".run", id=find_run(_reader(), thread)["id"]))
     status: Any = request.args.get("status") or None
     entrypoint = request.args.get("entrypoint") or None
-    # First, since it fails at once if Redis is away, where the list would wait for it.
+    # The counts come first, since reading them fails at once if Redis is away, where the list would wait for it.
     counts = count_runs(_reader(), get_args(RunStatus), entrypoint or "")
     page = list_runs(status=status, entrypoint=entrypoint, cursor=request.args.get("cursor"))
     return render_template("runs.html", page=page, counts=counts, status=status, entrypoint=entrypoint, now=time.time())
@@ -112,7 +112,7 @@ def run(id: str, problem: str = "", meant: str = "") -> str:
     status = request.args.get("status") or None
     page = max(0, request.args.get("page", 1 if status else 0, type=int))
     matching = [call for call in view.calls if status in (None, call.status)]
-    calls = matching[(page - 1) * _PAGE : page * _PAGE] if page else pick(view, _PAGE)
+    calls = matching[(page - 1) * _CALLS_PER_PAGE : page * _CALLS_PER_PAGE] if page else pick(view, _CALLS_PER_PAGE)
     add_values(reader, view, [*calls, *filter(None, [view.carrier])])
     return render_template(
         "run.html",
@@ -122,7 +122,7 @@ def run(id: str, problem: str = "", meant: str = "") -> str:
         timeline=Timeline(view, calls),
         status=status,
         page=page,
-        first=max(0, page - 1) * _PAGE,
+        first=max(0, page - 1) * _CALLS_PER_PAGE,
         total=len(matching),
         problem=problem,
         meant=meant,
@@ -159,7 +159,7 @@ def _given() -> dict[str, Any]:
 
 
 def _typed_answer() -> str:
-    return request.form.get("answer", "").replace("\r\n", "\n")  # browsers send every line break as CRLF
+    return request.form.get("answer", "").replace("\r\n", "\n")  # Browsers send every line break as CRLF.
 
 
 def _answer() -> Any:

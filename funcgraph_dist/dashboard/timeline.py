@@ -6,7 +6,7 @@ from typing import NamedTuple
 from funcgraph_dist.operations.run_view import Call, RunView
 from funcgraph_dist.storage.journal.records import OPEN
 
-_SHORTEST_GAP = 5000  # ms
+_SHORTEST_GAP_MS = 5000
 _GAP_SHARE = 0.08
 
 
@@ -36,7 +36,7 @@ class Timeline:
                 idle.append((reached, start))
             reached = max(reached, end)
         busy = max(1, self.end - run.started - sum(end - start for start, end in idle))
-        gaps = [(start, end) for start, end in idle if end - start > max(_SHORTEST_GAP, busy)]
+        gaps = [(start, end) for start, end in idle if end - start > max(_SHORTEST_GAP_MS, busy)]
         unfolded = max(1, self.end - run.started - sum(end - start for start, end in gaps))
 
         self._times, self._places = [run.started], [0.0]

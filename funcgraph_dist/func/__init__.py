@@ -1,1 +1,1 @@
-"""The two decorators."""
+"""The two decorators, which turn a user's functions into entrypoints and tasks."""

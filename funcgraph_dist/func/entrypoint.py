@@ -35,7 +35,7 @@ class entrypoint:
     retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None
     timeout: Seconds | TimeoutPolicy | None = None
     _: KW_ONLY
-    aliases: Sequence[str] = ()  # the names that it had before, as "module.old_name"
+    aliases: Sequence[str] = ()  # It had these names before, each as "module.old_name".
     retry: InitVar[RetryPolicy | Sequence[RetryPolicy] | None] = None
     config_schema: InitVar[type | None] = None
 
@@ -47,7 +47,7 @@ class entrypoint:
         value: R
         save: S
 
-    def __post_init__(self, retry: Any, config_schema: Any) -> None:
+    def __post_init__(self, retry: RetryPolicy | Sequence[RetryPolicy] | None, config_schema: type | None) -> None:
         self.retry_policy = renamed("retry", retry, "retry_policy", self.retry_policy, 3)
         self.context_schema = renamed("config_schema", config_schema, "context_schema", self.context_schema, 3)
         if inspect.isfunction(self.checkpointer):
@@ -86,10 +86,11 @@ class entrypoint:
         )
         graph.function, graph.identity = node.function, node.function.identity
         registry.declare(graph.identity, self.aliases)
-        if self.aliases:  # a caller that streams it has a record of that too
+        if self.aliases:  # A caller that streams it has a record of that too.
             streams = [f"{each}:{short_name(each)}.stream" for each in (graph.identity, *self.aliases)]
             registry.declare(streams[0], streams[1:])
-        if isinstance(self.checkpointer, RedisSaver) and not self.checkpointer.leased:  # no other can be started
+        # Only an entrypoint with a lasting checkpointer can be started.
+        if isinstance(self.checkpointer, RedisSaver) and not self.checkpointer.leased:
             registry.register("run", graph, self)
         return graph
 
@@ -124,11 +125,11 @@ def _types(func: Callable[..., Any], name: str) -> tuple[Any, Any, Any]:
 def _resolve(annotation: Any, func: Callable[..., Any]) -> Any:
     if annotation is inspect.Signature.empty:
         return Any
-    holder = SimpleNamespace(__annotations__={"it": annotation})
+    annotated = SimpleNamespace(__annotations__={"it": annotation})
     namespace = getattr(inspect.unwrap(func), "__globals__", {})
     try:
-        return typing.get_type_hints(holder, namespace, include_extras=True)["it"]
-    except Exception as error:  # text that only type checkers, or people, can read
-        if isinstance(error, TypeError) and "entrypoint.final" in str(error):  # too few or too many types
+        return typing.get_type_hints(annotated, namespace, include_extras=True)["it"]
+    except Exception as error:  # The annotation is text that only type checkers, or people, can read.
+        if isinstance(error, TypeError) and "entrypoint.final" in str(error):  # It has too few or too many types.
             raise
         return Any

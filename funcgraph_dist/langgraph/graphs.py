@@ -28,7 +28,7 @@ def _prepare(graph: Pregel[Any], input: Any, config: Any = None, **options: Any)
         input = Command(resume=input.resume)
     caller = None if nodes.current_node() else context.CURRENT.get()
     if caller and inner.is_inner(graph, config, caller):
-        if options.get("stream_mode") is None:  # LangGraph would take it for a node, and give "values"
+        if options.get("stream_mode") is None:  # LangGraph would take it for a node, and give "values".
             options["stream_mode"] = graph.stream_mode
         return input, config, options, caller
     if isinstance(input, Command) and input.resume is not None:
@@ -88,11 +88,11 @@ def _explain(error: BaseException) -> BaseException:
     return explained
 
 
-wrapt.wrap_function_wrapper(Pregel, "stream", _stream)  # `invoke` goes through these too
+wrapt.wrap_function_wrapper(Pregel, "stream", _stream)  # `invoke` goes through these too.
 wrapt.wrap_function_wrapper(Pregel, "astream", _astream)
 wrapt.wrap_function_wrapper(Pregel, "_defaults", _save_first)
 register_configure_hook(ContextVar("funcgraph_watcher", default=nodes.Watcher()), inheritable=True)  # noqa: B039
 context.node_scope = nodes.node_scope
 hooks.explain.append(_explain)
-Runnable.register(ours.Pregel)  # so that an entrypoint can be a node
-BaseStore.register(ours.BaseStore)  # so that a tool can be given one
+Runnable.register(ours.Pregel)  # This lets an entrypoint be a node.
+BaseStore.register(ours.BaseStore)  # This lets a tool be given one of our stores.

@@ -13,9 +13,9 @@ from funcgraph_dist.replay.message_ids import MessageIds
 
 def _caller() -> tuple[MessageIds | None, bool]:
     """The ids of the caller that is running here if it may be replayed, and whether it has records left to match."""
-    nodes = sys.modules.get("funcgraph_dist.langgraph.nodes")  # a program may have LangChain alone
+    nodes = sys.modules.get("funcgraph_dist.langgraph.nodes")  # A program may have LangChain alone.
     node = nodes.current_node() if nodes and hasattr(nodes, "current_node") else None
-    if node and node.scope is None:  # it finds out whether it is replayed only at its first call
+    if node and node.scope is None:  # A node finds out whether it is replayed only at its first call.
         return node.message_ids, True
     scope = node.scope if node else CURRENT.get()
     if scope is None or not scope.replays:

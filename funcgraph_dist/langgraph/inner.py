@@ -37,12 +37,12 @@ class _JournalSaver(InMemorySaver):
 
     def __init__(self, journal: Journal, name: str) -> None:
         super().__init__(serde=RedisCheckpointSaver().serde)
-        self.askers: dict[str, tuple[str, str]] = {}  # by interrupt id: the namespace, and the task's id
-        self.answered: dict[str, int] = {}  # by task id: how many answers it has taken
+        self.askers: dict[str, tuple[str, str]] = {}  # This maps an interrupt's id to its namespace and its task's id.
+        self.answered: dict[str, int] = {}  # This counts the answers that each task has taken.
         self._journal = journal
         self._prefix = f"{name}:graph:"
         self._numbers = itertools.count()
-        self._lock = threading.Lock()  # a gap in the numbers would hide every later write
+        self._lock = threading.Lock()  # A gap in the numbers would hide every later write.
 
     def restore(self) -> int:
         count = 0
@@ -83,7 +83,7 @@ class _JournalSaver(InMemorySaver):
             if channel == RESUME and isinstance(value, list):
                 self.answered[asker[1]] = len(value)
             elif channel == INTERRUPT:
-                for each in value:  # a subgraph's parents save its interrupts too, under shorter namespaces
+                for each in value:  # A subgraph's parents save its interrupts too, under shorter namespaces.
                     self.askers[each.id] = max(asker, self.askers.get(each.id, asker))
         return super().put_writes({"configurable": place}, *args)
 
@@ -96,7 +96,7 @@ class InnerGraph:
                 "Resume the outer run, or give the graph a checkpointer and a thread_id of its own."
             )
         self.caller = caller
-        self.questions: dict[str, Question] = {}  # that calls of its nodes have asked
+        self.questions: dict[str, Question] = {}  # Calls of its nodes have asked these.
         self._graph_name = graph.name
         self._journal = journal = caller.journal
         checkpointed = caller.surroundings.checkpointed
@@ -117,7 +117,7 @@ class InnerGraph:
         resume = {id: journal.load(answer, "the answer to an interrupt") for id, answer in answers if answer}
         self._given = {id: asked[id] for id in resume}
         store = caller.surroundings.store if graph.store is None else graph.store
-        store = store if isinstance(store, BaseStore) else None  # LangGraph would trip over a stand-in for one
+        store = store if isinstance(store, BaseStore) else None  # LangGraph would trip over a stand-in for a store.
         self.config: RunnableConfig = {
             **config,
             "configurable": {
@@ -181,7 +181,7 @@ def is_inner(graph: Pregel[Any], config: RunnableConfig, caller: Scope) -> bool:
     """With its own checkpointer and a thread_id, a graph runs as anywhere, unless that is the caller's whole config."""
     own = _own_entries(graph, config)
     thread_id = own.get("thread_id")
-    if graph.checkpointer is True:  # LangGraph refuses it: there is no parent graph to remember it between turns
+    if graph.checkpointer is True:  # LangGraph refuses this, as there is no parent graph to remember it between turns.
         return False
     handed_on = (
         CONFIG_KEY_CALL in own and caller.surroundings.checkpointed and str(thread_id) == caller.surroundings.thread_id

@@ -16,4 +16,4 @@ def load_classes() -> None:
             getattr(messages, name)
 
 
-codec.register_type(TextAccessor, str, TextAccessor)  # what `message.text` gives
+codec.register_type(TextAccessor, str, TextAccessor)  # `message.text` gives one of these.

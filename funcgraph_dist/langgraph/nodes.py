@@ -33,7 +33,7 @@ class Node:
         self.inside = CURRENT.get()
         self.scope: NodeScope | None = None
         self.ended = False
-        self.lock = threading.Lock()  # a ToolNode runs its tools on several threads
+        self.lock = threading.Lock()  # A ToolNode runs its tools on several threads.
 
 
 _NODE: ContextVar[Node | None] = ContextVar("funcgraph_node", default=None)
@@ -59,7 +59,7 @@ def node_scope() -> NodeScope | None:
     if node.scope is None:
         config = get_config()
         if config["metadata"].get("langgraph_checkpoint_ns") != node.place:
-            return None  # a branch that has outlived a node of a subgraph
+            return None  # This branch has outlived a node of a subgraph.
         # In a greenlet of its own a wait blocks the thread. Under `bridged` it would let the loop run another
         # branch of the node, which would then wait for the lock for ever.
         opener = greenlet(InnerNodeScope if config["configurable"].get(private.INNER) else RootNodeScope)
@@ -81,7 +81,7 @@ class Watcher(BaseCallbackHandler):
         self, serialized: Any, inputs: Any, *, run_id: UUID, metadata: dict[str, Any] | None = None, **_: Any
     ) -> None:
         place, outer = (metadata or {}).get("langgraph_checkpoint_ns"), _live_node()
-        if place and not (outer and outer.place == place):  # whatever a node runs inherits its metadata
+        if place and not (outer and outer.place == place):  # Whatever a node runs inherits its metadata.
             _NODE.set(Node(run_id, place, outer))
 
     # LangChain awaits a callback only if it is a coroutine function, and makes a new loop for one that sync code
@@ -105,10 +105,10 @@ def _ending(run_id: UUID, returned: Any) -> NodeScope | None:
     node = _live_node()
     if node is None or node.run_id != run_id:
         return None
-    with node.lock:  # a cancelled node's thread may be opening its scope just now
+    with node.lock:  # A cancelled node's thread may be opening its scope just now.
         scope = node.scope
         node.ended, node.scope, node.message_ids = True, None, MessageIds()
-    if scope is None:  # a scope checks this itself, since it has to be ended either way
+    if scope is None:  # A scope checks this itself, since it has to be ended either way.
         refusals.check(returned)
     return scope
 

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-CHECKPOINTER = "__pregel_checkpointer"  # the saver in use, which a graph lends to its subgraphs
-DURABILITY = "__pregel_durability"  # set only if the program chose one
-RESUME_MAP = "__pregel_resume_map"  # answers, by interrupt id
-RESUMING = "__pregel_resuming"  # makes a subgraph carry on from its checkpoint, and ignore its input
+CHECKPOINTER = "__pregel_checkpointer"  # This is the saver in use, which a graph lends to its subgraphs.
+DURABILITY = "__pregel_durability"  # This is set only if the program chose one.
+RESUME_MAP = "__pregel_resume_map"  # This holds answers by interrupt id.
+RESUMING = "__pregel_resuming"  # This makes a subgraph carry on from its checkpoint, and ignore its input.
 RUNTIME = "__pregel_runtime"
-SCRATCHPAD = "__pregel_scratchpad"  # holds the answer that was given without an id
-SEND = "__pregel_send"  # the `extend` of the deque that holds a node's writes
-STREAM = "__pregel_stream"  # with it, a subgraph's custom chunks go to its parent's writer
-TASK_ID = "__pregel_task_id"  # with it, a graph counts as a subgraph, and raises its interrupts
+SCRATCHPAD = "__pregel_scratchpad"  # This holds the answer that was given without an id.
+SEND = "__pregel_send"  # This is the `extend` of the deque that holds a node's writes.
+STREAM = "__pregel_stream"  # With this, a subgraph's custom chunks go to its parent's writer.
+TASK_ID = "__pregel_task_id"  # With this, a graph counts as a subgraph, and raises its interrupts.
 
 # Ours. LangGraph hands them down to every node, and the prefix keeps them out of checkpoints and off workers.
-ANSWER = "__pregel_funcgraph_answer"  # the `resume` of the Command that this invocation was given
-INNER = "__pregel_funcgraph_inner"  # the `InnerGraph` that this invocation is, or is below
+ANSWER = "__pregel_funcgraph_answer"  # This is the `resume` of the Command that the graph was given.
+INNER = "__pregel_funcgraph_inner"  # This is the `InnerGraph` that this invocation is, or is below.
 
 
 def unplaced(entries: dict[str, Any]) -> dict[str, Any]:

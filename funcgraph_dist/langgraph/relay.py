@@ -29,13 +29,13 @@ class Relay:
         self._writer = writer
         self._metadata = config["metadata"]
         self._chunks = Chunks(author.journal, {"custom", "messages"}, subgraphs=True, stash=self.log.stash)
-        self._context = contextvars.copy_context()  # LangGraph's writer reads the node's config from it
+        self._context = contextvars.copy_context()  # LangGraph's writer reads the node's config from this.
         # Only the handlers that feed streams: any other is the user's code, which must stay off the listener's thread.
         handlers = getattr(config.get("callbacks"), "handlers", ())
         self._handlers = [handler for handler in handlers if hasattr(handler, "tap_output_iter")]
         self._parent_run_id = getattr(config.get("callbacks"), "parent_run_id", None)
         self._replies: dict[Any, tuple[CallbackManagerForLLMRun, list[Any]]] = {}
-        self._local: set[str] = set()  # the task ids of bodies whose models the graph hears directly
+        self._local: set[str] = set()  # The graph hears the models of the bodies with these task ids directly.
         self._relays = author.router.relays
         self._relays[author.journal.run_id] = self.take
 

@@ -23,7 +23,7 @@ from funcgraph_dist import async_bridge, codec
 from funcgraph_dist.errors import SerializationError, StorageError
 from funcgraph_dist.langgraph import journals
 from funcgraph_dist.storage.graphs import GraphThread, Record, Write, graph_threads, name_of
-from funcgraph_dist.storage.key_spaces import InSpace
+from funcgraph_dist.storage.key_spaces import InKeySpace
 from funcgraph_dist.storage.redis.keys import thread_key
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class _Codec(SerializerProtocol):
         return codec.loads(data[1])
 
 
-class RedisCheckpointSaver(BaseCheckpointSaver[str], InSpace):
+class RedisCheckpointSaver(BaseCheckpointSaver[str], InKeySpace):
     """Keeps the threads of a `StateGraph` or an agent in Redis until they are deleted. Sync and async."""
 
     def __init__(self, *, serde: SerializerProtocol | None = None) -> None:
@@ -211,13 +211,13 @@ class RedisCheckpointSaver(BaseCheckpointSaver[str], InSpace):
     def _thread(self, thread_id: object) -> GraphThread:
         if thread_id is None:
             raise ValueError("A checkpointer needs a thread_id. Pass the config {'configurable': {'thread_id': ...}}.")
-        joined, space = self.locate()
-        key = thread_key(space, str(thread_id))
+        joined, key_space = self.locate()
+        key = thread_key(key_space, str(thread_id))
         return GraphThread(joined.partition_of(key), key)
 
     def _threads(self, run: str = "") -> Iterable[GraphThread]:
-        joined, space = self.locate()
-        return graph_threads(joined.home, space, run)
+        joined, key_space = self.locate()
+        return graph_threads(joined.home, key_space, run)
 
     def _find(self, config: RunnableConfig) -> tuple[GraphThread, str, str | None]:
         given = config.get("configurable", {})

@@ -27,7 +27,6 @@ from funcgraph_dist.runs import ending
 from funcgraph_dist.runs.answers import is_question_id, match_answers
 from funcgraph_dist.runs.config import merge
 from funcgraph_dist.runs.opening import Leg, Plan
-from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Outcome, Question, pending_questions, scope_of
 from funcgraph_dist.storage.key_spaces import SHARED
@@ -45,7 +44,7 @@ class NodePaused(Paused, GraphInterrupt):
 
 def _interrupt(ours: Any) -> Any:
     theirs: Any = Interrupt(ours.value, ours.id)
-    if hasattr(theirs, "response_schema"):  # from LangGraph 1.3 on
+    if hasattr(theirs, "response_schema"):  # LangGraph has this from 1.3 on.
         theirs.response_schema = ours.response_schema
     return theirs
 
@@ -140,9 +139,9 @@ class NodeScope(Scope):
     def _pause(self, questions: list[Question], raised: BaseException | None) -> None:
         pause = NodePaused(self.journal, questions)
         self._record("paused", questions)
-        if not isinstance(raised, NodePaused):  # the node never waited for the call, or swallowed its pause
+        if not isinstance(raised, NodePaused):  # The node never waited for the call, or swallowed its pause.
             raise pause
-        raised.args = pause.args  # it had only the questions of the first call that the node waited for
+        raised.args = pause.args  # It had only the questions of the first call that the node waited for.
 
     def _record(self, status: Ending, questions: list[Question]) -> None:
         raise NotImplementedError
@@ -166,8 +165,8 @@ class InnerNodeScope(NodeScope):
         runtime, outer, shared = get_runtime(), caller.surroundings, _shared(config)
         replay = graph.resuming or bool(runtime.execution_info and runtime.execution_info.node_attempt > 1)
         if replay:
-            caller.journal.partition.flush()  # it reads what its earlier attempt wrote
-        shared[CONF].pop("thread_id", None)  # the graph was given one even if the run has none
+            caller.journal.partition.flush()  # It reads what its earlier attempt wrote.
+        shared[CONF].pop("thread_id", None)  # The graph was given one even if the run has none.
         # As under a nested entrypoint, calls get this graph's surroundings, and not the outer one's policies.
         surroundings = dataclasses.replace(
             outer,
@@ -211,7 +210,7 @@ class RootNodeScope(NodeScope):
             plan.unanswered = [id for id in pending if id not in plan.answers]
         self._answered = plan.answers
         self._writer: Callable[[Any], None] = runtime.stream_writer
-        leg = _NodeLeg(thread.partition if thread else namespace.current().partition_of_run(plan.run_id), thread, plan)
+        leg = _NodeLeg(thread, plan)
         self._relay = leg.relay = relay = Relay(leg, config, self._writer)
         try:
             surroundings = Surroundings(
@@ -245,7 +244,8 @@ class RootNodeScope(NodeScope):
     def _record(self, status: Ending, questions: list[Question]) -> None:
         ending.close(self.author, status, Outcome(questions=questions))
         for each in questions:
-            if each.refusal and each.id in self._answered:  # it stays asked, and whoever answered gets the error
+            # The question stays asked, and whoever answered gets the error.
+            if each.refusal and each.id in self._answered:
                 raise self.journal.load(each.refusal, "the error of an answer")
 
     def _fail(self, error: BaseException) -> None:

@@ -26,7 +26,7 @@ class _Tokens(BaseCallbackHandler):
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._replies: dict[UUID, dict[str, Any]] = {}  # their metadata
+        self._replies: dict[UUID, dict[str, Any]] = {}  # This holds the metadata of each reply that is under way.
         self._streamed: set[UUID] = set()
 
     def on_chat_model_start(
@@ -38,7 +38,8 @@ class _Tokens(BaseCallbackHandler):
         **__: Any,
     ) -> None:
         scope = self._scope
-        if CURRENT.get() is not scope or "nostream" in (tags or ()):  # a nested entrypoint inherits its caller's too
+        # A nested entrypoint inherits its caller's handler too.
+        if CURRENT.get() is not scope or "nostream" in (tags or ()):
             return
         described = {
             "langgraph_node": scope.name,
@@ -61,7 +62,7 @@ class _Tokens(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         whole = response.generations[0][:1] if response.generations and run_id not in self._streamed else ()
-        for generation in whole:  # from a cache, or a model that cannot stream
+        for generation in whole:  # These come from a cache, or from a model that cannot stream.
             self.on_llm_new_token("", chunk=generation, run_id=run_id)
         self.on_llm_error(run_id=run_id)
 

@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -24,42 +23,47 @@ _roots: weakref.WeakKeyDictionary[Author, str] = weakref.WeakKeyDictionary()
 def attach() -> None:
     if _span not in hooks.around_function:
         hooks.around_function.append(_span)
-        hooks.describe_call.append(_carrier)
+        hooks.describe_call.append(_trace_headers)
 
 
-def _carrier() -> dict[str, Any]:
-    carrier: dict[str, Any] = {}
-    _propagator.inject(carrier)
-    return carrier
+def _trace_headers() -> dict[str, str]:
+    headers: dict[str, str] = {}
+    _propagator.inject(headers)
+    return headers
 
 
 def _parent(scope: Scope, *, is_root: bool) -> Context | None:
     """None stands for the current span, as for a nested entrypoint or a run begun inside a web request."""
-    carrier = (scope.author.extra if is_root else scope.extra) or {}
+    headers = (scope.author.extra if is_root else scope.extra) or {}
     if is_root:
         # A later leg, in whatever process, joins the trace that the first one began.
-        stored = scope.journal.get([fields.TRACE])[0] if scope.replays and scope.author not in _roots else None
-        if root := stored.decode() if stored else _roots.get(scope.author):
-            carrier = {"traceparent": root}
-    return _propagator.extract(carrier) if "traceparent" in carrier else None
+        root = _roots.get(scope.author)
+        if root is None and scope.replays:
+            (stored,) = scope.journal.get([fields.TRACE])
+            root = stored.decode() if stored else None
+        if root:
+            headers = {"traceparent": root}
+    return _propagator.extract(headers) if "traceparent" in headers else None
 
 
 @contextlib.contextmanager
 def _span(scope: Scope) -> Iterator[None]:
-    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):  # loaded, but never set up
+    # OpenTelemetry is loaded, but was never set up.
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         yield
         return
     journal, is_root = scope.journal, not scope.is_task and not scope.surroundings.ns
-    attributes: dict[str, Any] = {
+    attributes: dict[str, str | int] = {
         "funcgraph.run_id": journal.run_id,
         "funcgraph.task_id": scope.task_id,
         "funcgraph.attempt": scope.attempt,
-        **({"funcgraph.thread_id": thread_id_of(journal.thread)} if journal.thread else {}),
     }
+    if journal.thread:
+        attributes["funcgraph.thread_id"] = thread_id_of(journal.thread)
     name = f"{'task' if scope.is_task else 'entrypoint'} {scope.name}"
     kind = trace.SpanKind.CONSUMER if scope.is_task else trace.SpanKind.INTERNAL
     with _tracer.start_as_current_span(name, _parent(scope, is_root=is_root), kind, attributes):
-        if is_root and scope.author not in _roots and (root := _carrier().get("traceparent")):
+        if is_root and scope.author not in _roots and (root := _trace_headers().get("traceparent")):
             _roots[scope.author] = root
             journal.put(fields.TRACE, root)
         yield

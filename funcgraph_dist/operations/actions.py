@@ -96,5 +96,6 @@ def _hand_over(reader: Reader, record: RunRecord, command: Command | None, conte
         raise RefusedError(f"The thread {thread.id!r} has moved on to a later run. Look at that one.")
     try:
         started.start(thread, plan, flow=flow, is_async=record["kind"] == "async")
-    except ThreadBusyError:  # only Redis can tell: a run that looks busy is free if its coordinator's lease has lapsed
+    except ThreadBusyError:
+        # Only Redis can tell, since a run that looks busy is free if its coordinator's lease has lapsed.
         raise RefusedError("The run is still busy. See what it is waiting for, or cancel it first.") from None

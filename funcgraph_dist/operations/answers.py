@@ -15,7 +15,7 @@ _MEANINGS = {word: meaning for meaning, words in _WORDS.items() for word in word
 
 class UnclearAnswerError(ValueError):
     def __init__(self, text: str, meaning: str) -> None:
-        self.meaning = meaning  # as JSON
+        self.meaning = meaning  # This is the JSON word that the text reads as.
         super().__init__(
             f"The answer {json.dumps(text.strip()[:40], ensure_ascii=False)} is text, which a workflow that expects "
             f"true or false takes for yes, whatever it says. Nothing was sent. Did you mean {meaning}?"

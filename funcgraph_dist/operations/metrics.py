@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from funcgraph_dist.operations.fleet_view import read_fleet
 from funcgraph_dist.storage.redis.reader import Reader
 
-_BOUNDS = ("5", "25", "100", "500", "2500", "10000", "60000", "300000", "inf")  # ms, as in calls.lua
+_BOUNDS = ("5", "25", "100", "500", "2500", "10000", "60000", "300000", "inf")  # These are in ms, as in calls.lua.
 _OUTCOMES = ("done", "failed", "paused", "cancelled")
 _EVENTS = {
     "retry": ("retries", "Attempts that failed and were given another."),

@@ -6,13 +6,20 @@ from typing import Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.operations.run_view import Attempt, Call, RunView
+from funcgraph_dist.operations.run_view import WITH_RESULT, Attempt, Call, RunView
 from funcgraph_dist.storage.blobs.payloads import is_reference
 from funcgraph_dist.storage.journal import fields
-from funcgraph_dist.storage.journal.records import ACTIVE, Outcome, fault_error, pending_questions, question_id
+from funcgraph_dist.storage.journal.records import (
+    ACTIVE,
+    ONLY_CHANNEL,
+    Outcome,
+    fault_error,
+    pending_questions,
+    question_id,
+)
 from funcgraph_dist.storage.redis.reader import Reader
 
-# The bytes of a value past which only its size is shown. Many calls are shown at once, so they get little each.
+# Of a value with more bytes than this, only the size is shown. Many calls are shown at once, so they get little each.
 LARGEST, LARGEST_OF_MANY, LARGEST_ERROR = 16 * 2**20, 8192, 2**18
 
 
@@ -33,15 +40,14 @@ def add_outcome(reader: Reader, run: RunView, largest: int = LARGEST) -> None:
         for each in outcome.questions
         if each.id in pending and run.status not in ACTIVE
     ]
+    is_refusal = any(each.refusal == outcome.error for each in outcome.questions if each.refusal)
     if "fault" in run.record:
         run.error = _fault(run.record["fault"], run.entrypoint)
-    elif run.status in ("failed", "paused") and not any(
-        each.refusal == outcome.error for each in outcome.questions if each.refusal
-    ):
+    elif run.status in ("failed", "paused") and not is_refusal:
         run.error = _value(reader, run, outcome.error, LARGEST_ERROR)
     elif run.status == "done":
         values = {name: _value(reader, run, payload, largest) for name, payload in (outcome.values or {}).items()}
-        run.output = values.get("", values or None)
+        run.output = values.get(ONLY_CHANNEL, values or None)
 
 
 def add_values(reader: Reader, run: RunView, calls: Sequence[Call], largest: int = LARGEST_OF_MANY) -> None:
@@ -54,13 +60,17 @@ def add_values(reader: Reader, run: RunView, calls: Sequence[Call], largest: int
         spec, state = run.stored[call.id]
         call.args = [_value(reader, run, each, largest) for each in spec.args]
         call.kwargs = {name: _value(reader, run, each, largest) for name, each in spec.kwargs.items()}
-        if call.status in ("done", "cached", "answered"):
+        if call.status in WITH_RESULT:
             call.result = _value(reader, run, payload, largest)
         elif "fault" in state:
             call.error = _fault(state["fault"], call.task)
         elif call.status == "failed":
             call.error = _value(reader, run, payload, LARGEST_ERROR)
+    _add_earlier_attempts(reader, run, calls)
 
+
+def _add_earlier_attempts(reader: Reader, run: RunView, calls: Sequence[Call]) -> None:
+    key = reader.keys("journal", run.id)
     # The latest attempt is in the call's state for as long as that says when it started.
     earlier = [
         (call, fields.attempt(call.id, number))
@@ -72,8 +82,8 @@ def add_values(reader: Reader, run: RunView, calls: Sequence[Call], largest: int
     for (call, _), text, payload in zip(earlier, found[::2], found[1::2], strict=True):
         if past := json.loads(text or "{}"):
             error = _value(reader, run, payload, LARGEST_ERROR) if past["how"] == "failed" else None
-            times = (past.get(name) for name in ("queued", "started", "ended"))
-            call.attempts.insert(0, Attempt(past["how"], past.get("host"), *times, error=error))  # type: ignore[misc]
+            times = past.get("queued"), past.get("started"), past.get("ended")
+            call.attempts.insert(0, Attempt(past["how"], past.get("host"), *times, error=error))
 
 
 def _value(reader: Reader, run: RunView, payload: bytes | None, largest: int) -> Any:
@@ -85,7 +95,7 @@ def _value(reader: Reader, run: RunView, payload: bytes | None, largest: int) ->
         (payload,) = reader.ask(["HGET", key, payload])
     try:
         return codec.plain(payload) if payload else None
-    except SerializationError as error:  # one bad value must not hide the rest of the run
+    except SerializationError as error:  # One bad value must not hide the rest of the run.
         return {"__class__": "UnreadableValue", "message": str(error)}
 
 

@@ -1,6 +1,6 @@
 """One run as a tree of calls, read without any of the user's modules. Times are in ms, by Redis's clock.
 
-`read_run` reads what every call needs for a timeline. Values cost more, so `inspection_values` adds them for the calls
+`read_run` reads what every call needs for a timeline. Values cost more, so `run_values` adds them for the calls
 that are shown. Neither touches the `secrets` key or a checkpoint's metadata, so no value of config or context can leak.
 """
 
@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from funcgraph_dist.errors import FuncgraphError
 from funcgraph_dist.storage.journal import fields
@@ -27,6 +27,9 @@ from funcgraph_dist.storage.key_spaces import SHARED
 from funcgraph_dist.storage.redis.keys import thread_id_of, thread_key
 from funcgraph_dist.storage.redis.reader import Reader
 
+# A `Call` with one of these statuses has a result to show.
+WITH_RESULT = frozenset({"done", "cached", "answered"})
+
 
 class NotFoundError(FuncgraphError, LookupError):
     """There is no such thread, run, call or worker."""
@@ -34,7 +37,7 @@ class NotFoundError(FuncgraphError, LookupError):
 
 @dataclass(slots=True)
 class Attempt:
-    outcome: str  # a call's status; for an earlier attempt also "lost", "returned" or "slept"
+    outcome: str  # This is a call's status. An earlier attempt may also be "lost", "returned" or "slept".
     worker: str | None
     queued: int | None
     started: int | None
@@ -44,11 +47,11 @@ class Attempt:
 
 @dataclass(slots=True)
 class Call:
-    id: str  # within its run
-    kind: str  # "call", "sleep", "question", "nested", or "run" for the job that carries a started run's body
+    id: str  # It is unique within its run.
+    kind: str  # This is "call", "sleep", "question" or "nested", or "run" for a started run's body job.
     task: str
-    status: str  # as in the journal; also "cached", "answered", and "stopped" for what a run left unfinished
-    attempts: list[Attempt]  # only the latest, until the values are added
+    status: str  # This is the journal's status, or "cached", "answered", or "stopped" for what a run left unfinished.
+    attempts: list[Attempt]  # It has only the latest until the values are added.
     parent: str | None = None
     depth: int = 0
     waiting_for: str | None = None
@@ -57,6 +60,13 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
     result: Any = None
     error: Any = None
+
+
+class QuestionView(TypedDict):
+    id: str
+    value: Any
+    schema: Any
+    refusal: Any  # This is the error, if the latest answer did not fit the schema.
 
 
 class Stored(NamedTuple):
@@ -75,11 +85,11 @@ class RunView:
     record: RunRecord
     now: int = 0
     carrier: Call | None = None
-    calls: list[Call] = field(default_factory=list)  # each is followed by those that it made
+    calls: list[Call] = field(default_factory=list)  # Each is followed by those that it made.
     stored: dict[str, Stored] = field(default_factory=dict)
     waiting_for: list[str] = field(default_factory=list)
-    questions: list[dict[str, Any]] = field(default_factory=list)
-    needs: list[str] = field(default_factory=list)  # the names of the context and config that a resume must bring
+    questions: list[QuestionView] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)  # A resume must bring the context and config of these names.
     output: Any = None
     error: Any = None
 
@@ -91,13 +101,12 @@ def find_run(reader: Reader, name: str) -> RunRecord:
     """The record of the latest run on the thread of this name, or else of the run with this id."""
     keys = reader.keys
     (run_id,) = reader.ask(["HGET", keys("thread", thread_key(SHARED, name)), "run"])
-    if not run_id:  # an InMemorySaver keeps its threads in a space of its own
+    if not run_id:  # An InMemorySaver keeps its threads in a key space of its own.
         (processes,) = reader.ask(["HKEYS", keys("processes")])
         owned = reader.ask(*(["SMEMBERS", keys("spaces", id.decode())] for id in processes))
-        threads = [thread_key(space.decode(), name) for spaces in owned for space in spaces]
-        run_id = max(
-            filter(None, reader.ask(*(["HGET", keys("thread", each), "run"] for each in threads))), default=b""
-        )
+        threads = [thread_key(key_space.decode(), name) for key_spaces in owned for key_space in key_spaces]
+        run_ids = reader.ask(*(["HGET", keys("thread", each), "run"] for each in threads))
+        run_id = max(filter(None, run_ids), default=b"")
     return get_run(reader, run_id.decode() or name)
 
 
@@ -150,35 +159,31 @@ def read_run(reader: Reader, record: RunRecord) -> RunView:
     return run
 
 
+def _status(run: RunView, state: CallState) -> str:
+    if state.get("cached"):
+        return "cached"
+    return state.get("status") or ("running" if run.status in ACTIVE else "stopped")
+
+
 def _call(run: RunView, name: str, spec: Spec, state: CallState) -> Call:
-    status = (
-        "cached" if state.get("cached") else state.get("status") or ("running" if run.status in ACTIVE else "stopped")
-    )
+    status = _status(run, state)
     attempts = []
     if spec.kind == "sleep":
         attempts = [Attempt(status, None, None, state.get("made"), state.get("ended"))]
     elif spec.kind in ("call", "run") and status != "delayed":
-        attempts = [
-            Attempt(
-                status,
-                state.get("host"),
-                state.get("queued", state.get("made")),
-                state.get("started"),
-                state.get("ended"),
-            )
-        ]
+        queued = state.get("queued", state.get("made"))
+        attempts = [Attempt(status, state.get("host"), queued, state.get("started"), state.get("ended"))]
     return Call(name, spec.kind, spec.task, status, attempts, due=state.get("due") if status in OPEN else None)
 
 
 def _children(reader: Reader, run: RunView, scopes: dict[str, list[Call]]) -> dict[str | None, list[Call]]:
-    """A scope's id is a digest of its caller's name, so each caller is tried for the scopes that it could have."""
+    """A scope id is a digest of its caller's name, so each caller is tried for the scope ids that it could have."""
     nested = [name for name, (spec, _) in run.stored.items() if spec.kind == "nested"]
     callers = {scope_of(name): name for name in run.stored} | {scope_of(f"{name}/0/"): name for name in nested}
     rest = [scope for scope in scopes if scope not in callers] if nested else []
-    frames = reader.fields(reader.keys("journal", run.id), [fields.surroundings(scope) for scope in rest])
-    for step, node in {
-        (surroundings["step"], surroundings["node"]) for surroundings in map(unpack, filter(None, frames))
-    }:
+    found = reader.fields(reader.keys("journal", run.id), [fields.surroundings(scope) for scope in rest])
+    places = {(surroundings["step"], surroundings["node"]) for surroundings in map(unpack, filter(None, found))}
+    for step, node in places:
         callers |= {scope_of(f"{name}/{step}/{label}"): name for name in nested for label in ("", node)}
 
     def began(scope: str) -> float:
@@ -192,7 +197,7 @@ def _children(reader: Reader, run: RunView, scopes: dict[str, list[Call]]) -> di
 
 
 def _walk(children: dict[str | None, list[Call]]) -> Iterator[Call]:
-    stack = children.get(None, [])[::-1]  # calls can nest deeper than Python may recurse
+    stack = children.get(None, [])[::-1]  # Calls can nest deeper than Python may recurse.
     while stack:
         yield (call := stack.pop())
         for child in reversed(children.get(call.id, ())):
@@ -203,8 +208,9 @@ def _walk(children: dict[str | None, list[Call]]) -> Iterator[Call]:
 def _mark_questions(reader: Reader, run: RunView) -> None:
     asked = {question_id(run.id, call.id): call for call in run.calls if call.kind == "question"}
     answers = reader.fields(reader.keys("journal", run.id), [fields.answer(id) for id in asked])
+    unanswered = "stopped" if run.record.get("over") else "paused"
     for call, answer in zip(asked.values(), answers, strict=True):
-        call.status = "answered" if answer else "stopped" if run.record.get("over") else "paused"
+        call.status = "answered" if answer else unanswered
 
 
 def pick(run: RunView, most: int) -> list[Call]:

@@ -11,7 +11,7 @@ from funcgraph_dist.storage.journal.records import short_name
 _NOT_ASCII = re.compile(r"[^ -~]")
 _ENGINE_FRAME = re.compile(r'(?m)^  File "(?:.*/(?:funcgraph_dist|concurrent/futures)/|<frozen ).*\n(?:    .*\n)*')
 _NO_FRAMES = re.compile(r"(?m)^Traceback \(most recent call last\):\n(?! )")
-_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian, Indic scripts and emoji
+_JOINERS = "\u200c\u200d"  # These are invisible, but are part of the spelling of Persian, Indic scripts and emoji.
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -87,7 +87,9 @@ def duration(ms: float) -> str:
     minutes, seconds = divmod(round(ms / 1000), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
-    return f"{days} d {hours} h" if days else f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
+    if days:
+        return f"{days} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
 
 
 def moment(ms: float) -> str:
@@ -112,8 +114,10 @@ def time_running(attempt: Attempt, now: int) -> str:
 def wait(call: Call, now: int) -> str:
     if not call.waiting_for:
         return ""
-    due = "" if call.due is None else f", in {duration(call.due - now)}" if call.due > now else ", which is overdue"
-    return f"waiting for {call.waiting_for}{due}"
+    if call.due is None:
+        return f"waiting for {call.waiting_for}"
+    due = f"in {duration(call.due - now)}" if call.due > now else "which is overdue"
+    return f"waiting for {call.waiting_for}, {due}"
 
 
 def notes(call: Call, now: int) -> list[tuple[str, str]]:
@@ -123,5 +127,8 @@ def notes(call: Call, now: int) -> list[tuple[str, str]]:
         for number, each in enumerate(call.attempts, 1)
         if each.error or each.outcome == "lost"
     ][-3:]
-    lines += [(headline(call.error), "error")] if call.error else []
-    return lines + ([(wait(call, now), "wait")] if call.waiting_for else [])
+    if call.error:
+        lines.append((headline(call.error), "error"))
+    if call.waiting_for:
+        lines.append((wait(call, now), "wait"))
+    return lines

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -16,12 +16,12 @@ from funcgraph_dist.types import CONF, Config
 @dataclass(slots=True)
 class Checkpoint:
     values: dict[str, Value] = field(default_factory=dict)
-    next: list[str] = field(default_factory=list)  # the nodes that the latest writes have triggered
+    next: list[str] = field(default_factory=list)  # The latest writes have triggered these nodes.
     step: int = -2
     source: str = ""
     id: str = ""
     parent: str = ""
-    run: str = ""  # whose journal says how `next` fared
+    run: str = ""  # This run's journal says how the nodes of `next` fared.
     created_at: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
 
@@ -35,7 +35,7 @@ class Checkpoint:
         return {**self.metadata, "source": self.source, "step": self.step, "parents": {}}
 
     def pack(self, journal: Journal) -> bytes:
-        plain = (getattr(self, name) for name in _FIELDS[1:-1])
+        plain = (self.next, self.step, self.source, self.id, self.parent, self.run, self.created_at)
         return pack([store_all(self.values, journal), *plain, codec.dumps(self.metadata)])
 
     @classmethod
@@ -43,9 +43,6 @@ class Checkpoint:
         payloads, *rest = unpack(data)
         rest[-1] = codec.loads(rest[-1])
         return cls(stored_all(payloads, journal), *rest)
-
-
-_FIELDS = [each.name for each in fields(Checkpoint)]
 
 
 def store_all(values: dict[str, Value], journal: Journal) -> dict[str, bytes]:

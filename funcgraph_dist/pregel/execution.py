@@ -15,13 +15,18 @@ from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import store_all, stored_all
 from funcgraph_dist.pregel.graph_run import GraphRun
 from funcgraph_dist.pregel.nodes import names, select, unwrap
-from funcgraph_dist.storage.blobs.payloads import decode, encode
+from funcgraph_dist.storage.blobs.payloads import encode
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import Outcome, pack
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.commands import CacheRequest
 from funcgraph_dist.types import PREVIOUS
+
+
+def update_chunk(name: str, result: Any, *, cached: bool) -> dict[str, Any]:
+    """What an `updates` stream shows for a node or a task."""
+    return {name: result, "__metadata__": {"cached": True}} if cached else {name: result}
 
 
 class NodeRun:
@@ -75,13 +80,13 @@ class NodeRun:
                 self._record(Outcome(questions=pause.questions))
             raise
         except Exception as error:
-            if not isinstance(error, ReplayError):  # which changes nothing
+            if not isinstance(error, ReplayError):  # A ReplayError must leave the journal as it was.
                 self._record(Outcome(error=journal.stow(codec.dumps_error(error))), error=error)
             raise
         finally:
             bodies.pop((journal.run_id, surroundings.id), None)
         shown = select(writes, graph_run.graph.stream_channels) or None
-        graph_run.emit("updates", {self.name: shown, **({"__metadata__": {"cached": True}} if cached else {})})
+        graph_run.emit("updates", update_chunk(self.name, shown, cached=cached))
         return writes
 
     def _record(self, outcome: Outcome, writes: dict[str, Value] | None = None, error: Exception | None = None) -> None:
@@ -105,12 +110,13 @@ class NodeRun:
         return self._node.mapper(value) if self._node.mapper else value
 
     def _cached(self) -> tuple[dict[str, Value], bool]:
+        """The node's writes, and whether they came from the cache."""
         surroundings, journal, what = self._surroundings, self._journal, f"the result of '{self.name}'"
         if surroundings.cache_space is None or surroundings.cache_policy is None:
             return self._node.writes(self.name, self._attempts()), False
         owner = self._graph_run.graph.cache_owner(self.name)
         entry, ttl = policies.cache_entry(surroundings.cache_policy, owner, [self._read_input(Value.get)], {})
-        if surroundings.previous:  # the same input gives another result on a thread with another past
+        if surroundings.previous:  # The same input gives another result on a thread with another past.
             entry, _ = policies.cache_entry(policies.BY_ARGUMENTS, owner, [entry, surroundings.previous.get()], {})
         author, digests = self._graph_run.author, None
         if surroundings.cache_policy.key_func is None:
@@ -119,12 +125,14 @@ class NodeRun:
         request = CacheRequest(surroundings.cache_space, entry, ttl, digests=digests)
         if hit := journal.ask(commands.cache_get(request=request)):
             author.note_reads(hit.reads)
-            return {name: Value(item, what) for name, item in decode(journal.fetch(hit.payload), what).items()}, True
+            return {name: Value(item, what) for name, item in journal.load(hit.payload, what).items()}, True
         writes = self._node.writes(self.name, self._attempts())
-        journal.write(commands.cache_put(request=request, payload=journal.stow(encode(unwrap(writes), what))))
+        payload = journal.stow(encode(unwrap(writes), what))
+        journal.write(commands.cache_put(request=request, payload=payload))
         return writes, False
 
     def _attempts(self) -> Any:
+        """Run the node until it returns, or until `policies.retry_delay`, which also judges tasks, gives up."""
         graph_run, surroundings, began = self._graph_run, self._surroundings, time.time()
         for attempt in itertools.count(1):
             self._scope = scope = Scope(
@@ -145,7 +153,7 @@ class NodeRun:
                     raise
             self._pause(delay)
             surroundings.previous = surroundings.previous and surroundings.previous.afresh()
-            self._journal.partition.flush()  # the next try reads what this one wrote
+            self._journal.partition.flush()  # The next try reads what this one wrote.
 
     def _pause(self, seconds: float) -> None:
         author, deadline = self._graph_run.author, time.monotonic() + seconds
@@ -157,13 +165,14 @@ class NodeRun:
         """A started run replays unasked, after a sleep or a worker's death. Its readers must not see a chunk twice."""
         journal, numbers = self._journal, itertools.count(1)
         field = fields.chunk_count(self._surroundings.id, self._graph_run.author.name)
-        said = int(journal.get([field])[0] or 0) if resumed else 0
+        written = int(journal.get([field])[0] or 0) if resumed else 0
 
         def is_new() -> bool:
-            if self._graph_run.author.sleeps:  # from a `finally` block, which runs again, for real, after the sleep
+            # The chunk comes from a `finally` block, which runs again, for real, after the sleep.
+            if self._graph_run.author.sleeps:
                 return False
-            if (number := next(numbers)) > said:
+            if (number := next(numbers)) > written:
                 journal.put(field, number)
-            return number > said
+            return number > written
 
         return is_new

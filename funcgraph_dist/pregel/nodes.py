@@ -1,7 +1,7 @@
 """Nodes: a function, the channels that start it and that it reads, and where its result is written."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from funcgraph_dist.calls import policies
 from funcgraph_dist.calls.function import Function
@@ -10,11 +10,13 @@ from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.types import CachePolicy, RetryPolicy, Seconds, TimeoutPolicy
 
 PASSTHROUGH: Any = object()
+# Choosing one channel gives its value or None, and choosing a list of them gives a dict of those that have a value.
+Selected: TypeAlias = Value | dict[str, Value] | None
 
 
 class ChannelWriteEntry(NamedTuple):
     channel: str
-    value: Any = PASSTHROUGH  # by default, the node's result
+    value: Any = PASSTHROUGH  # By default the node's result is written.
     skip_none: bool = False
     mapper: Callable[[Any], Any] | None = None
 
@@ -64,7 +66,7 @@ class PregelNode:
         self.timeout = self.function.timeout
 
     def writes(self, name: str, result: Any) -> dict[str, Value]:
-        values: dict[int, Value] = {}  # one object written to two channels is encoded once
+        values: dict[int, Value] = {}  # One object that is written to two channels is encoded once.
         writes: dict[str, Value] = {}
         for writer in self.writers:
             for channel, item in writer(result):
@@ -75,7 +77,7 @@ class PregelNode:
 
 
 def _callable_of(bound: Any) -> Any:
-    if hasattr(bound, "afunc") and not hasattr(bound, "func"):  # a RunnableLambda of an async function
+    if hasattr(bound, "afunc") and not hasattr(bound, "func"):  # This is a RunnableLambda of an async function.
         return bound.ainvoke
     return getattr(bound, "invoke", bound) or (lambda value: value)
 
@@ -84,14 +86,14 @@ def names(channels: str | Sequence[str]) -> Sequence[str]:
     return [channels] if isinstance(channels, str) else channels
 
 
-def select(values: Mapping[str, Value], channels: str | Sequence[str]) -> Any:
-    """One channel's `Value` or None; for a list of channels, a dict of those that have one."""
+def select(values: Mapping[str, Value], channels: str | Sequence[str]) -> Selected:
     if isinstance(channels, str):
         return values.get(channels)
     return {name: values[name] for name in channels if name in values}
 
 
-def unwrap(selected: Any, read: Callable[[Value], Any] = Value.get) -> Any:
+def unwrap(selected: Selected, read: Callable[[Value], Any] = Value.get) -> Any:
+    """The same, with the user's objects in place of `Value`s."""
     if isinstance(selected, dict):
         return {name: read(value) for name, value in selected.items()}
-    return selected and read(selected)
+    return None if selected is None else read(selected)

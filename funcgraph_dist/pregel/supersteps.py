@@ -14,7 +14,7 @@ from funcgraph_dist.pregel.checkpoint import Checkpoint, is_plain, pointer
 from funcgraph_dist.pregel.definition import Graph
 from funcgraph_dist.pregel.execution import NodeRun
 from funcgraph_dist.pregel.graph_run import GraphRun
-from funcgraph_dist.pregel.nodes import names, select
+from funcgraph_dist.pregel.nodes import Selected, names, select
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import pack
 from funcgraph_dist.storage.journal.value import Value
@@ -73,15 +73,17 @@ class Supersteps(GraphRun):
         else:
             self._move(advance(self.graph, last, [writes], source), writes)
 
-    def run(self) -> Any:
-        """Run to the end, and return the output channels as `select` gives them."""
+    def run(self) -> Selected:
+        """Run to the end, and return the output channels."""
         limit = self.config.get("recursion_limit", _RECURSION_LIMIT)
         for _ in range(limit):
             if not self.current.next:
                 break
             writes = self._execute([NodeRun(self, name) for name in self._due()])
-            self._move(advance(self.graph, self.current, writes, "loop"), [name for each in writes for name in each])
-            self.replay = self.replay and bool(self.name)  # a nested graph replays from its start
+            written = [channel for of_node in writes for channel in of_node]
+            self._move(advance(self.graph, self.current, writes, "loop"), written)
+            # Only one superstep can be half done, but a nested graph replays from its start.
+            self.replay = self.replay and bool(self.name)
         if self.current.next:
             raise GraphRecursionError(
                 f"'{self.graph.name}' was not done after {limit} supersteps. If that is no endless loop, "
@@ -115,18 +117,21 @@ class Supersteps(GraphRun):
         errors = [raised for future in futures if (raised := future.exception()) is not None]
         if errors:
             questions = [question for each in errors if isinstance(each, Paused) for question in each.questions]
-            raise next((each for each in errors if not isinstance(each, Paused)), Paused(questions))
+            failures = [each for each in errors if not isinstance(each, Paused)]
+            raise failures[0] if failures else Paused(questions)
         return [future.result() for future in futures]
 
     def _move(self, new: Checkpoint, written: Iterable[str]) -> None:
+        """Make `new` the current checkpoint, store it, and tell the run's streams."""
         journal, last = self.author.journal, self.current
         new.stamp(self.count)
-        new.run, new.parent = journal.run_id, last.id if self.kept else last.parent
+        new.run = journal.run_id
+        new.parent = last.id if self.kept else last.parent
         new.metadata = {key: item for key, item in self.config["metadata"].items() if is_plain(key) and is_plain(item)}
         if self.checkpointed and not self.name:
             data = new.pack(journal)
             self.kept = not self.on_exit_only
-            # Progress first: it is what a resume starts from, and `keep` can always be done again.
+            # The progress is written first: it is what a resume starts from, and `keep` can always be done again.
             journal.put(fields.PROGRESS, pack(["checkpoint", data]))
             if self.kept:
                 self._add_to_history(data)
@@ -148,7 +153,7 @@ class Supersteps(GraphRun):
         self.author.journal.write(commands.put_checkpoint(number=self.count, data=data))
         self.count += 1
 
-    def _describe(self, checkpoint: Checkpoint, values: Any) -> dict[str, Any]:
+    def _describe(self, checkpoint: Checkpoint, values: Selected) -> dict[str, Any]:
         thread_id = self.config[CONF].get("thread_id")
         point = functools.partial(pointer, str(thread_id), ns="|".join(self.ns))
         scopes = {name: self.graph.node_scope_id(self.name, checkpoint.step + 1, name) for name in checkpoint.next}

@@ -58,13 +58,13 @@ class Batches:
             return self.invoke(inputs[index], configs[index], **options)
 
         def serve() -> None:
-            with contextlib.suppress(IndexError):  # none is left
+            with contextlib.suppress(IndexError):  # The queue is empty once every input has been taken.
                 while True:
                     future, index = due.popleft()
                     async_bridge.fill(future, functools.partial(contextvars.copy_context().run, one, index))
 
         try:
-            # Not an executor: after Ctrl-C, the process would wait for its threads, and so for their runs.
+            # After Ctrl-C, the process would wait for an executor's threads, and so for their runs.
             for _ in range(min(width or _THREADS, len(inputs))):
                 async_bridge.in_thread(serve, "funcgraph-batch")
             for future in as_completed(indexes):
@@ -96,7 +96,7 @@ class Batches:
                 task = await ended.get()
                 yield indexes[task], _output(task, return_exceptions)
         except BaseException as error:
-            if not isinstance(error, Exception | Paused):  # the reader has gone
+            if not isinstance(error, Exception | Paused):  # The reader has gone.
                 for task in indexes:
                     task.cancel()
             await asyncio.gather(*indexes, return_exceptions=True)

@@ -10,18 +10,17 @@ from funcgraph_dist.calls.author import Author, fail_leg, stop_error
 from funcgraph_dist.errors import ReplayError, RunCancelledError
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import Checkpoint, number_of, store_all, stored_all
-from funcgraph_dist.pregel.nodes import select, unwrap
+from funcgraph_dist.pregel.nodes import Selected, select, unwrap
 from funcgraph_dist.pregel.supersteps import Supersteps
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.journal import Journal
-from funcgraph_dist.storage.journal.records import Outcome, Question, pack, unpack
+from funcgraph_dist.storage.journal.records import ONLY_CHANNEL, Outcome, Question, pack, unpack
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.commands import Ending
 from funcgraph_dist.types import INTERRUPT, GraphOutput, Interrupt
 
 logger = logging.getLogger("funcgraph_dist")
-_ONLY = ""  # in an `Outcome`, the name of an output that is one channel and not a dict of them
 
 
 class Result(NamedTuple):
@@ -31,7 +30,9 @@ class Result(NamedTuple):
     def shaped(self, version: str = "v1") -> Any:
         if version == "v2":
             return GraphOutput(self.value, self.interrupts)
-        return {**(self.value or {}), INTERRUPT: list(self.interrupts)} if self.interrupts else self.value
+        if self.interrupts:
+            return {**(self.value or {}), INTERRUPT: list(self.interrupts)}
+        return self.value
 
 
 def interrupts_of(journal: Journal, questions: Collection[Question]) -> tuple[Interrupt, ...]:
@@ -46,7 +47,8 @@ def result_of(journal: Journal, outcome: Outcome) -> Result:
     if outcome.error:
         raise journal.load(outcome.error, f"the error of run {journal.run_id}")
     values = stored_all(outcome.values or {}, journal)
-    return Result(unwrap(values.get(_ONLY, values or None)), interrupts_of(journal, outcome.questions))
+    output: Selected = values.get(ONLY_CHANNEL, values or None)
+    return Result(unwrap(output), interrupts_of(journal, outcome.questions))
 
 
 def restore(steps: Supersteps) -> None:
@@ -86,13 +88,15 @@ def drive(steps: Supersteps, begin: Callable[[], None], answered: Collection[str
     try:
         return _pause(steps, questions, answered)
     except BaseException as error:
-        fail(author, error)  # refused by the fence if the pause was recorded
+        fail(author, error)  # If the pause was recorded after all, the fence refuses this.
         raise
 
 
-def _outcome(steps: Supersteps, output: Any) -> Outcome:
-    values = output if isinstance(output, dict) else {_ONLY: output} if output else {}
-    return Outcome(store_all(values, steps.author.journal)) if steps.checkpointed else Outcome()
+def _outcome(steps: Supersteps, output: Selected) -> Outcome:
+    if not steps.checkpointed:
+        return Outcome()
+    values = {ONLY_CHANNEL: output} if isinstance(output, Value) else output or {}
+    return Outcome(store_all(values, steps.author.journal))
 
 
 def _pause(steps: Supersteps, questions: list[Question], answered: Collection[str]) -> Result:
@@ -108,6 +112,7 @@ def _pause(steps: Supersteps, questions: list[Question], answered: Collection[st
 
 
 def fail(author: Author, error: BaseException) -> None:
+    """Record that the leg failed, without waiting for its open calls."""
     if not isinstance(error, Exception):
         return abandon(author, error)
     journal = author.journal
@@ -138,7 +143,8 @@ def abandon(author: Author, cause: BaseException) -> None:
     author.stop(error, withdraw=True)
     journal = author.journal
     closed = journal.partition.ask_later(fail_leg(codec.dumps_error(error)).under(journal.fence))
-    async_bridge.wait(closed, 1)  # briefly: Redis may be away, and the garbage collector may have called this
+    # The wait is brief, since Redis may be away and the garbage collector may have called this.
+    async_bridge.wait(closed, 1)
 
 
 def _ids(questions: Collection[Question]) -> list[str]:
@@ -146,6 +152,7 @@ def _ids(questions: Collection[Question]) -> list[str]:
 
 
 def close(author: Author, status: Ending, outcome: Outcome) -> None:
+    """Record how the leg ended. Redis refuses while calls are still open, so this waits for them."""
     journal = author.journal
     command = commands.close_run(
         status=status,
@@ -156,11 +163,11 @@ def close(author: Author, status: Ending, outcome: Outcome) -> None:
     )
     for tries in itertools.count():
         with journal.partition.news.expect(journal.run_id) as news:
-            word = journal.ask(command)
-            if word == "closed":
+            reply = journal.ask(command)
+            if reply == "closed":
                 return
-            if word != "open":
-                raise author.error or stop_error(word, journal.run_id)
+            if reply != "open":
+                raise author.error or stop_error(reply, journal.run_id)
             if tries == 10:
                 logger.warning("Run %s is waiting for calls that nobody awaits any more.", journal.run_id)
             with author.slot_given_up():

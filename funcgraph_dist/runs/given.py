@@ -41,9 +41,9 @@ class LackingError(ValueError):
 class Given:
     config: Config
     context: Any
-    offered: list[str]  # the names that this leg has
-    needed: list[str]  # those that the next leg must have too
-    waived: bool | list[str]
+    offered: list[str]  # This leg has the context and config entries of these names.
+    needed: list[str]  # The next leg must have these too.
+    waived: bool | list[str]  # The caller goes on without these, or with True without any.
 
     @classmethod
     def of(cls, config: Config, context: Any, coerced: Any) -> Self:

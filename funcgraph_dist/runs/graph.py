@@ -8,6 +8,7 @@ from funcgraph_dist import async_bridge
 from funcgraph_dist.calls import reads, registry
 from funcgraph_dist.calls.context import find_scope
 from funcgraph_dist.calls.function import Function
+from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.errors import InvalidUpdateError, UnknownTaskError
 from funcgraph_dist.pregel import unsupported
 from funcgraph_dist.pregel.checkpoint import pointer
@@ -30,7 +31,7 @@ Modes = StreamMode | Sequence[StreamMode]
 class Pregel(Graph, Batches):
     """A graph of nodes and channels, built by hand or by `@entrypoint`."""
 
-    function: Function  # set by @entrypoint, whose graphs a worker can find by name
+    function: Function  # @entrypoint sets this, so that a worker can find the graph by name.
 
     def invoke(
         self,
@@ -51,11 +52,11 @@ class Pregel(Graph, Batches):
         wants_chunks = stream_mode != "values"
         view = self._view(stream_mode if wants_chunks else (), print_mode, subgraphs, debug, version)
         streaming = wants_chunks or bool(view.printed)
-        use = self._prepare(input, config, context, durability, streaming=streaming)
+        invoked = self._prepare(input, config, context, durability, streaming=streaming)
         if not streaming:
-            return use.invoke().shaped(version)
-        chunks = list(view.of(use.stream(view.modes | view.printed, subgraphs=subgraphs)))
-        return chunks if wants_chunks else use.result.shaped(version)
+            return invoked.invoke().shaped(version)
+        chunks = list(view.of(invoked.stream(view.modes | view.printed, subgraphs=subgraphs)))
+        return chunks if wants_chunks else invoked.result.shaped(version)
 
     def stream(
         self,
@@ -74,8 +75,8 @@ class Pregel(Graph, Batches):
         """Run, and yield chunks as they are made. Closing or dropping the stream stops the run and frees the thread."""
         unsupported.refuse_options("stream", others)
         view = self._view(stream_mode or self.stream_mode, print_mode, subgraphs, debug, version)
-        use = self._prepare(input, config, context, durability, streaming=True)
-        yield from view.of(use.stream(view.modes | view.printed, subgraphs=subgraphs))
+        invoked = self._prepare(input, config, context, durability, streaming=True)
+        yield from view.of(invoked.stream(view.modes | view.printed, subgraphs=subgraphs))
 
     ainvoke = async_bridge.async_form(invoke)
     astream = async_bridge.async_iterator_form(stream)
@@ -89,10 +90,7 @@ class Pregel(Graph, Batches):
         planning.check_input(input)
         merged = merge(self.config, config)
         if caller := find_scope():
-            # With its own checkpointer and a thread that the caller is not writing, it is a run of its own.
-            thread_id = merged[CONF].get("thread_id")
-            own = not caller.surroundings.checkpointed or str(thread_id) != caller.surroundings.thread_id
-            if not (isinstance(self.checkpointer, RedisSaver) and thread_id is not None and own):
+            if not self._has_own_thread(merged, caller):
                 inherited = for_tasks(merge(caller.surroundings.config, merged))
                 return Nested(self, input, inherited, context, caller, streaming=streaming)
             if config and isinstance(config.get(CONF), reads.Watched):  # Nobody watches what that run reads of it.
@@ -100,6 +98,13 @@ class Pregel(Graph, Batches):
         thread = thread_to_run_on(self, merged)
         plan = planning.plan_for(self, thread, input, merged, context)
         return invocation.Coordinated(self, thread, plan, durability, streaming=streaming)
+
+    def _has_own_thread(self, config: Config, caller: Scope) -> bool:
+        """With its own checkpointer and a thread that the caller is not writing, it is not nested but a run itself."""
+        thread_id = config[CONF].get("thread_id")
+        if not isinstance(self.checkpointer, RedisSaver) or thread_id is None:
+            return False
+        return not caller.surroundings.checkpointed or str(thread_id) != caller.surroundings.thread_id
 
     def _view(self, modes: Modes, printed: Modes, subgraphs: bool, debug: bool | None, version: str) -> View:
         if version not in ("v1", "v2"):
@@ -139,7 +144,7 @@ class Pregel(Graph, Batches):
             plan = planning.plan_for(self, thread, input, merged, context)
         except Exception:
             if idempotency_key and (first := handle.started_with(thread, idempotency_key)):
-                return first  # the answer that this repeats has been taken
+                return first  # This repeats an answer that has been taken already.
             raise
         return started.start(thread, plan, flow=self.identity, is_async=self.is_async, idempotency_key=idempotency_key)
 
@@ -193,7 +198,7 @@ class Pregel(Graph, Batches):
     aupdate_state = async_bridge.async_form(update_state)
     aclear_cache = async_bridge.async_form(clear_cache)
 
-    if not TYPE_CHECKING:  # which would then pass any misspelt name
+    if not TYPE_CHECKING:  # Type checkers must not see this, or they would pass any misspelt name.
 
         def __getattr__(self, name: str) -> Any:
             raise unsupported.missing_attribute(self, name)

@@ -66,7 +66,7 @@ class Run:
         if caller and record["status"] in ACTIVE:
             caller.journal.write(commands.need_run(run_id=self.id))
         if record["status"] == "running" and "carrier" in record and time.monotonic() > self._next_audit:
-            self._audit_gap = min(4 * self._audit_gap, 60)  # each audit may warn
+            self._audit_gap = min(4 * self._audit_gap, 60)  # Each audit may warn, so they grow rarer.
             self._next_audit = time.monotonic() + self._audit_gap
             process_in(partition)  # Its router hears what the audit finds.
             partition.send(commands.audit_call(call_id=f"{self.id}-{record['carrier']}"))
@@ -77,7 +77,8 @@ class Run:
         partition, deadline = self._journal.partition, time.monotonic() + seconds
         while True:
             with partition.news.expect(self.id) as news:
-                if (record := self._watch())["status"] not in ACTIVE or record["leg_start"] >= event:
+                record = self._watch()
+                if record["status"] not in ACTIVE or record["leg_start"] >= event:
                     return record
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"Run {self.id} is still {record['status']} after {seconds:g} s. It carries on.")
@@ -95,7 +96,8 @@ class Run:
             )
         if "fault" in record:
             raise records.fault_error(record["fault"], record["flow"])
-        return ending.result_of(self._journal, Outcome.unpack(self._journal.get([fields.OUTCOME])[0])).shaped()
+        (outcome,) = self._journal.get([fields.OUTCOME])
+        return ending.result_of(self._journal, Outcome.unpack(outcome)).shaped()
 
     def result(self, timeout: Seconds | None = None) -> Any:
         """Wait until the run ends or pauses, and return or raise what `invoke` would have."""
@@ -137,7 +139,8 @@ class Run:
             for chunk in chunks.of(page):
                 if (position := streams.position_of(chunk.cursor, self.id)) <= seen:
                     continue
-                if position[0] in questions:  # it is logged before the pause, and until then an answer is refused
+                # A question is logged before the pause is recorded, and until then an answer is refused.
+                if position[0] in questions:
                     self._wait(event=position[0])
                     if self._came_to_nothing(position[0]):
                         continue

@@ -12,7 +12,7 @@ import msgpack
 from funcgraph_dist.storage.journal.events import Event
 
 WRITTEN = ("custom", "messages")
-MARK = "mark"  # the kind of an event that stands where a body's chunk was
+MARK = "mark"  # An event of this kind stands where a body's chunk was.
 
 
 def place_of(event: Event) -> tuple[tuple[str, ...], str, int]:
@@ -36,7 +36,7 @@ class Held:
 
     def before(self, event: Event) -> list[Event]:
         """What must be given ahead of this new event."""
-        if not self.events or event.kind in ("tasks", "checkpoints"):  # these only say that the body has begun again
+        if not self.events or event.kind in ("tasks", "checkpoints"):  # These only say that the body has begun again.
             return []
         if event.kind in WRITTEN and self.events[0].kind == MARK and place_of(self.events[0]) == place_of(event):
             self.events.popleft()

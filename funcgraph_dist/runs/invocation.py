@@ -14,7 +14,6 @@ from funcgraph_dist.pregel.nodes import select, unwrap
 from funcgraph_dist.pregel.supersteps import Supersteps
 from funcgraph_dist.runs import ending, opening, streams
 from funcgraph_dist.runs.ending import Result
-from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.journal import events
 from funcgraph_dist.storage.journal.events import Event, too_old
 from funcgraph_dist.storage.journal.journal import Journal
@@ -23,16 +22,16 @@ from funcgraph_dist.types import Chunk, Durability
 
 
 class Invocation:
-    """`invoke` or `stream` takes it to its end."""
+    """A graph that has been given its input. Either `invoke` or `stream` takes it to its end."""
 
     journal: Journal
     _steps: Supersteps
     log: Log | None = None
-    events = 0  # logged before it
+    events = 0  # The run had logged this many events before this began.
     ns: tuple[str, ...] = ()
-    finished = False  # whether there is nothing to run
-    shown: Any = None  # if so, the only chunk of a `values` stream
-    result: Result  # once its stream has ended
+    finished = False  # This is true if there is nothing to run.
+    shown: Any = None  # A `values` stream then gives only this chunk.
+    result: Result  # This is set once its stream has ended.
 
     def open(self) -> None:
         """Take what `run` needs. Ctrl-C may come at any instant, so call it only where `abandon` would follow."""
@@ -56,16 +55,18 @@ class Invocation:
         future: Future[Result] | None = None
         try:
             self.open()
-            journal, stash = self.journal, self.log.stash if self.log else None
+            journal = self.journal
+            stash = self.log.stash if self.log else None
             chunks = streams.Chunks(journal, modes, subgraphs=subgraphs, ns=self.ns, stash=stash)
             self._steps.tokens |= "messages" in modes
             future = async_bridge.spawn(self.run, "funcgraph-stream")
             future.add_done_callback(lambda _: journal.partition.news.wake(journal.run_id))
             for page in streams.pages(journal, self.events, partial(self._is_over, future), ask_always=True):
                 # A task outlives the leg that called it, so a leg's end is not that of a stream nested in the task.
-                end, question = len(page) if self.ns else _index(page, "end"), _index(page, "interrupt")
+                end = len(page) if self.ns else _index(page, "end")
+                question = _index(page, "interrupt")
                 yield from self._read(chunks, page[: min(question, end)])
-                if question < end:  # its reader may leave and answer at once, so the pause must be recorded first
+                if question < end:  # The reader may leave and answer at once, so the pause must be recorded first.
                     async_bridge.wait(future)
                     yield from self._read(chunks, page[question:end])
                 if end < len(page):
@@ -90,11 +91,12 @@ class Invocation:
 
 
 def _index(page: list[Event], kind: str) -> int:
+    """Where the first event of this kind is, or else the end of the page."""
     return next((at for at, event in enumerate(page) if event.kind == kind), len(page))
 
 
 class Coordinated(Invocation):
-    """Making one changes nothing."""
+    """A leg that this process coordinates. Nothing is written until it is opened."""
 
     _leg: opening.Leg | None = None
 
@@ -123,16 +125,14 @@ class Coordinated(Invocation):
             is_open = True
             return self.run()
         except BaseException as cause:
-            if not (is_open and isinstance(cause, Exception)):  # `run` records its own failures
+            if not (is_open and isinstance(cause, Exception)):  # `run` records its own failures.
                 self.abandon(cause)
             raise
 
     def open(self) -> None:
         graph, thread, given = self._graph, self._thread, self._plan.given
         assert given is not None
-        self._leg = leg = opening.Leg(
-            thread.partition if thread else namespace.current().partition_of_run(self._plan.run_id), thread, self._plan
-        )
+        self._leg = leg = opening.Leg(thread, self._plan)
         self.journal = leg.journal
         self._steps = steps = Supersteps.of(graph, leg, given.config, given.context, self.log)
         leg.open(flow=graph.identity, is_async=graph.is_async, logs_events=self.log is not None)

@@ -14,13 +14,13 @@ from funcgraph_dist.errors import ThreadBusyError
 from funcgraph_dist.pregel import checkpoint as checkpoints
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.runs.given import Given
+from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.journal import fields, records
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.command import Fenced
 from funcgraph_dist.storage.redis.commands import Opened, Repeated, ThreadOptions
-from funcgraph_dist.storage.redis.partition import Partition
 from funcgraph_dist.storage.saver import Thread
 
 _TURNS = 100
@@ -64,13 +64,14 @@ def busy(thread: Thread) -> ThreadBusyError:
 class Leg(Author):
     """This process as the coordinator of a run."""
 
-    def __init__(self, partition: Partition, thread: Thread | None, plan: Plan) -> None:
+    def __init__(self, thread: Thread | None, plan: Plan) -> None:
+        partition = thread.partition if thread else namespace.current().partition_of_run(plan.run_id)
         self.id = secrets.token_hex(6)
         self.plan = plan
-        self.events = 0  # logged before this leg
-        self.count = 0
+        self.events = 0  # The run had logged this many events before this leg.
+        self.count = 0  # The thread's history has this many checkpoints.
         self.base = Checkpoint()
-        self.first: Repeated | None = None  # the run, and its events, that used the idempotency key before
+        self.first: Repeated | None = None  # This is set if an earlier run has used the idempotency key.
         self.is_closed = False
         self._thread = thread
         super().__init__(

@@ -58,7 +58,7 @@ def plan_resume(thread: Thread | None, flow: str, command: Command | None, given
             "Command(resume={interrupt.id: None})."
         )
     let_stream_close(thread)
-    thread.partition.flush()  # this process may have just closed the run
+    thread.partition.flush()  # This process may have just closed the run.
     run, head = thread.latest_run(), load_checkpoint(thread)
     wanted = config[CONF].get("checkpoint_id")
     start = load_checkpoint(thread, wanted) if wanted else head

@@ -40,7 +40,7 @@ def start(thread: Thread, plan: Plan, *, flow: str, is_async: bool, idempotency_
     ]
     if thread.partition.settings.embedded:
         process_in(thread.partition).embed(DEFAULT_QUEUE)
-    with contextlib.closing(Leg(thread.partition, thread, plan)) as leg:
+    with contextlib.closing(Leg(thread, plan)) as leg:
         leg.open(flow=flow, is_async=is_async, logs_events=True, idempotency_key=idempotency_key, hand_over=hand_over)
     if leg.first:
         return Run(thread, leg.first.run_id, leg.first.events)
@@ -69,7 +69,8 @@ def carry(graph: Graph, job: Job) -> Any:
 
     def begin() -> None:
         ending.restore(steps)
-        steps.replay = job.attempt > 1 or not facts["is_new"]  # else there is nothing to look for in the journal
+        # The first attempt of a new run has nothing to look for in the journal.
+        steps.replay = job.attempt > 1 or not facts["is_new"]
 
     try:
         return ending.drive(steps, begin, facts["answered"]).shaped()

@@ -10,7 +10,7 @@ from funcgraph_dist.pregel.nodes import select, unwrap
 from funcgraph_dist.runs.ending import interrupts_of
 from funcgraph_dist.runs.threads import load_checkpoint
 from funcgraph_dist.storage.journal import fields
-from funcgraph_dist.storage.journal.records import Outcome
+from funcgraph_dist.storage.journal.records import Outcome, pending_questions
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import CONF, AnyConfig, Config, PregelTask, StateSnapshot, check_count
 
@@ -24,7 +24,7 @@ def get_state(graph: Graph, thread: Thread, config: Config) -> StateSnapshot:
         return StateSnapshot({}, (), {CONF: {"thread_id": thread.id}}, None, None, None, (), ())
     # The latest state shows only what can still be answered; a named checkpoint shows what was asked.
     run = None if wanted or not checkpoint.next else thread.journal(checkpoint.run).run()
-    return _snapshot(graph, thread, checkpoint, run.get("pending", "") if run else None)
+    return _snapshot(graph, thread, checkpoint, pending_questions(run) if run else None)
 
 
 def history(
@@ -45,7 +45,8 @@ def history(
         high = min(high, checkpoints.number_of(before[CONF].get("checkpoint_id")))
     left = high if limit is None else limit
     while high > low and left > 0:
-        numbers = range(high - 1, max(low, high - (_PAGE if filter else min(_PAGE, left))) - 1, -1)
+        size = _PAGE if filter else min(_PAGE, left)
+        numbers = range(max(low, high - size), high)[::-1]
         high = numbers[-1]
         for data in (each for each in thread.get(list(numbers)) if each):
             checkpoint = Checkpoint.unpack(thread.journal(""), data)
@@ -55,19 +56,18 @@ def history(
                 yield _snapshot(graph, thread, checkpoint, None)
 
 
-def _snapshot(graph: Graph, thread: Thread, checkpoint: Checkpoint, pending: str | None) -> StateSnapshot:
+def _snapshot(graph: Graph, thread: Thread, checkpoint: Checkpoint, pending: list[str] | None) -> StateSnapshot:
     journal = thread.journal(checkpoint.run)
-    scopes = [graph.node_scope_id("", checkpoint.step + 1, name) for name in checkpoint.next]
+    scope_ids = [graph.node_scope_id("", checkpoint.step + 1, name) for name in checkpoint.next]
+    outcomes = journal.get([fields.node_outcome(each) for each in scope_ids])
     tasks = []
-    for name, scope, data in zip(
-        checkpoint.next, scopes, journal.get([fields.node_outcome(each) for each in scopes]), strict=True
-    ):
+    for name, scope_id, data in zip(checkpoint.next, scope_ids, outcomes, strict=True):
         outcome = Outcome.unpack(data)
         asked = [each for each in outcome.questions if pending is None or each.id in pending]
         written = checkpoints.stored_all(outcome.values or {}, journal)
         tasks.append(
             PregelTask(
-                id=f"{checkpoint.run}-{scope}",
+                id=f"{checkpoint.run}-{scope_id}",
                 name=name,
                 path=("__pregel_pull", name),
                 error=journal.load(outcome.error, f"the error of '{name}'") if outcome.error else None,

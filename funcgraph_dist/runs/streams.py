@@ -9,6 +9,7 @@ import msgpack
 from funcgraph_dist import async_bridge
 from funcgraph_dist.calls.log import STORED
 from funcgraph_dist.errors import StorageError
+from funcgraph_dist.pregel.execution import update_chunk
 from funcgraph_dist.runs.ending import interrupts_of
 from funcgraph_dist.storage.journal import events, fields, records
 from funcgraph_dist.storage.journal.events import Event
@@ -19,6 +20,8 @@ from funcgraph_dist.storage.run_index import time_of
 from funcgraph_dist.types import INTERRUPT, Chunk, Interrupt, StreamMode
 
 MODES: tuple[StreamMode, ...] = get_args(StreamMode)
+# A cursor holds a mode's place in this order, so the order must not change.
+_ORDER: tuple[StreamMode, ...] = ("updates", "values", "custom", "messages", "tasks", "checkpoints", "debug")
 _RESULTS = {"done", "cached"}
 _CALL_EVENTS = {"call", "failed", "paused", *records.FAULTS, *_RESULTS}
 
@@ -58,6 +61,8 @@ def pages(
 
 
 class Chunks:
+    """Makes the chunks of some modes from pages of events, for a reader at the nested graph `ns`."""
+
     def __init__(
         self,
         journal: Journal,
@@ -73,10 +78,10 @@ class Chunks:
         self._subgraphs = subgraphs
         self._ns = ns
         self._stash = {} if stash is None else stash
-        self._frames: dict[str, dict[str, Any]] = {}
+        self._surroundings: dict[str, dict[str, Any]] = {}
 
     def of(self, page: list[Event]) -> Iterator[Chunk]:
-        wanted = _CALL_EVENTS if "tasks" in self._kinds else _RESULTS if "updates" in self._kinds else set()
+        wanted = self._wanted_call_events()
         names = [event.subject for event in page if event.kind in wanted]
         found = self._journal.get([field for name in names for field in (name, fields.outcome(name))])
         calls = dict(zip(names, zip(found[::2], found[1::2], strict=True), strict=True))
@@ -93,6 +98,11 @@ class Chunks:
                 )
             elif event.kind in self._kinds or event.kind == "interrupt":
                 yield from self._of_emitted(event)
+
+    def _wanted_call_events(self) -> set[str]:
+        if "tasks" in self._kinds:
+            return _CALL_EVENTS
+        return _RESULTS if "updates" in self._kinds else set()
 
     def _shows(self, ns: tuple[str, ...]) -> bool:
         return ns == self._ns or (self._subgraphs and ns[: len(self._ns)] == self._ns)
@@ -119,11 +129,10 @@ class Chunks:
 
     def _of_call(self, event: Event, spec: Spec, result: bytes) -> Iterator[Chunk]:
         journal, name = self._journal, records.short_name(spec.task)
-        if spec.surroundings not in self._frames:
-            self._frames[spec.surroundings] = records.unpack(
-                journal.get([fields.surroundings(spec.surroundings)])[0] or b""
-            )
-        surroundings = self._frames[spec.surroundings]
+        if spec.surroundings not in self._surroundings:
+            (data,) = journal.get([fields.surroundings(spec.surroundings)])
+            self._surroundings[spec.surroundings] = records.unpack(data or b"")
+        surroundings = self._surroundings[spec.surroundings]
         if not self._shows(ns := tuple(surroundings["ns"])):
             return
         task: dict[str, Any] = {"id": f"{journal.run_id}-{event.subject}", "name": name}
@@ -136,10 +145,7 @@ class Chunks:
             task |= {"error": None, "result": {}, "interrupts": []}
             if event.kind in _RESULTS:
                 value = task["result"]["__return__"] = journal.load(result, f"the result of '{name}'")
-                parts["updates"] = {
-                    name: value,
-                    **({"__metadata__": {"cached": True}} if event.kind == "cached" else {}),
-                }
+                parts["updates"] = update_chunk(name, value, cached=event.kind == "cached")
             elif event.kind == "paused":
                 asked = interrupts_of(journal, records.unpack_questions(event.payload))
                 task["interrupts"] = [{"value": each.value, "id": each.id} for each in asked]
@@ -151,7 +157,9 @@ class Chunks:
 
     def _chunks(self, event: Event, ns: tuple[str, ...], step: int, parts: dict[str, Any]) -> Iterator[Chunk]:
         if "debug" in self._modes and (payload := parts.get("tasks") or parts.get("checkpoints")):
-            kind = "checkpoint" if "checkpoints" in parts else "task_result" if "result" in payload else "task"
+            kind = "task_result" if "result" in payload else "task"
+            if "checkpoints" in parts:
+                kind = "checkpoint"
             parts["debug"] = {
                 "step": step,
                 "timestamp": time_of(event.time).isoformat(),
@@ -161,6 +169,3 @@ class Chunks:
         for place, mode in enumerate(_ORDER):
             if mode in parts and mode in self._modes:
                 yield Chunk(f"{self._journal.run_id}:{event.number}:{place}", mode, parts[mode], ns[len(self._ns) :])
-
-
-_ORDER: tuple[StreamMode, ...] = ("updates", "values", "custom", "messages", "tasks", "checkpoints", "debug")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from funcgraph_dist import async_bridge
-from funcgraph_dist.storage.key_spaces import InSpace
+from funcgraph_dist.storage.key_spaces import InKeySpace
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.partition import Partition
 
@@ -19,21 +19,21 @@ def _prefix(owner: str) -> str:
     return hashlib.sha256(owner.encode()).hexdigest()[:16]
 
 
-class RedisCache(InSpace):
+class RedisCache(InKeySpace):
     """Keeps results in Redis, for every process and worker, until their ttl has passed or they are cleared."""
 
     def clear(self, owners: Iterable[str] | None = None) -> None:
         """Forget everything. To forget part, use `clear_cache` of a task or a graph."""
-        joined, space = self.locate()
+        joined, key_space = self.locate()
         partition = joined.home
         if owners is None:
-            partition.ask(commands.cache_clear(key_space=space))
+            partition.ask(commands.cache_clear(key_space=key_space))
             return
         partition.flush()
         for owner in owners:
-            entries = iter(list(_scan(partition, partition.keys("cache", space), _prefix(owner) + "*")))
+            entries = iter(list(_scan(partition, partition.keys("cache", key_space), _prefix(owner) + "*")))
             while page := list(islice(entries, 250)):
-                partition.ask(*(commands.cache_drop(key_space=space, entry=entry) for entry in page))
+                partition.ask(*(commands.cache_drop(key_space=key_space, entry=entry) for entry in page))
 
     aclear = async_bridge.async_form(clear)
 

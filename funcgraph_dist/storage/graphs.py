@@ -21,7 +21,7 @@ from funcgraph_dist.storage.redis.commands import GraphWrite, Stored
 from funcgraph_dist.storage.redis.keys import thread_id_of
 from funcgraph_dist.storage.redis.partition import Partition
 
-MOST_CHANNELS = 3000  # Lua passes a verb fewer than 8,000 arguments
+MOST_CHANNELS = 3000  # Lua can pass a command fewer than 8,000 arguments.
 _NAMES_PER_COMMAND = 1000
 _PAGE = 100
 
@@ -33,8 +33,8 @@ class Record(NamedTuple):
     id: str
     parent: str | None
     run: str
-    values: dict[str, str]  # the name of each channel's value
-    deltas: list[str]  # channels that are rebuilt from the writes of ancestors wherever they have no value
+    values: dict[str, str]  # This has the name of each channel's value.
+    deltas: list[str]  # Wherever these channels have no value, they are rebuilt from the writes of ancestors.
     checkpoint: bytes
     metadata: bytes
 
@@ -44,7 +44,8 @@ class Write(NamedTuple):
 
     task_path: str
     task_id: str
-    position: int  # negative for errors, interrupts and answers, of which the latest counts; otherwise the first does
+    # This is negative for errors, interrupts and answers, of which the latest counts. Otherwise the first does.
+    position: int
     channel: str
     value: bytes
 
@@ -189,8 +190,8 @@ class GraphThread:
             raise ValueError(f"Cannot copy to the thread {target.id!r}: it exists. Delete it, or choose another id.")
 
 
-def graph_threads(partition: Partition, space: str, run: str = "") -> Iterator[GraphThread]:
+def graph_threads(partition: Partition, key_space: str, run: str = "") -> Iterator[GraphThread]:
     """The threads that a run wrote to, or all of them."""
-    for names in _names(partition, partition.keys("graph_threads", space), name_of(run)):
+    for names in _names(partition, partition.keys("graph_threads", key_space), name_of(run)):
         for name in names:
             yield GraphThread(partition, name.partition(" ")[2])

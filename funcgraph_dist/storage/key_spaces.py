@@ -10,19 +10,19 @@ from funcgraph_dist.storage.namespace import Namespace
 SHARED = "main"
 
 
-class InSpace:
+class InKeySpace:
     """Base of the savers, caches and stores."""
 
     leased: ClassVar[bool] = False
-    _bound_space: str | None = None  # set on a worker's view of a coordinator's instance
+    _bound_key_space: str | None = None  # This is set on a worker's view of a coordinator's instance.
 
     def locate(self) -> tuple[Namespace, str]:
         """The namespace, and the name of this instance's key space."""
-        if self._bound_space:
-            return namespace.current(), self._bound_space
+        if self._bound_key_space:
+            return namespace.current(), self._bound_key_space
         if self.leased:
             joined = namespace.current()
-            return joined, joined.leased_spaces.space_of(self)
+            return joined, joined.leased_key_spaces.key_space_of(self)
         if not settings.has_url():
             name = type(self).__name__
             twin = name.replace("Checkpoint", "").replace("Redis", "InMemory")

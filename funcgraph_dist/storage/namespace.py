@@ -6,7 +6,7 @@ import secrets
 import threading
 
 from funcgraph_dist import async_bridge, settings
-from funcgraph_dist.storage.leased_spaces import LeasedSpaces
+from funcgraph_dist.storage.leased_key_spaces import LeasedKeySpaces
 from funcgraph_dist.storage.redis.partition import Partition
 
 logger = logging.getLogger("funcgraph_dist")
@@ -18,7 +18,7 @@ class Namespace:
     def __init__(self, chosen: settings.Settings) -> None:
         self.settings = chosen
         self.home = Partition(chosen, process_id=secrets.token_hex(6))  # This holds all that belongs to no thread.
-        self.leased_spaces = LeasedSpaces(self.home)
+        self.leased_key_spaces = LeasedKeySpaces(self.home)
 
     def partition_of(self, thread: str) -> Partition:
         return self.home

@@ -1,4 +1,4 @@
-"""Listing runs, from the index that the scripts keep."""
+"""Listing runs, from the index that the Lua library keeps."""
 
 import json
 import re
@@ -26,14 +26,14 @@ class RunInfo(NamedTuple):
 
 class RunPage(NamedTuple):
     runs: list[RunInfo]
-    cursor: str | None  # pass it on for the next page; None on the last
+    cursor: str | None  # Pass this on for the next page. It is None on the last.
 
 
 def time_of(ms: float) -> datetime:
     return datetime.fromtimestamp(ms / 1000, UTC)
 
 
-def _ms_of(moment: Any, what: str) -> int:
+def _ms_of(moment: object, what: str) -> int:
     """Rounded down, as start times are, so that a run begun just after `since` is found."""
     if not isinstance(moment, datetime):
         raise TypeError(f"{what} must be a datetime, not {moment!r}.")
@@ -71,14 +71,19 @@ def list_runs(
     made, _, last = cursor.partition(":") if cursor else ("inf", "", "")
     # Runs of one millisecond may span two pages.
     ties = partition.read(("ZCOUNT", key, made, made))[0] if cursor else 0
-    count, high = limit + 1 + ties, min(high, float(made))
+    count = limit + 1 + ties
+    high = min(high, float(made))
     (scored,) = partition.read(("ZREVRANGEBYSCORE", key, high, low, "WITHSCORES", "LIMIT", 0, count))
     found = list(zip(scored[::2], map(float, scored[1::2]), strict=True))
     found = [(id, score) for id, score in found if (score, id.decode()) < (float(made), last)]
     texts = partition.read(*(("HGET", partition.keys("journal", id.decode()), fields.RUN) for id, _ in found[:limit]))
-    more = f"{found[limit - 1][1]:.0f}:{found[limit - 1][0].decode()}" if len(found) > limit else None
+    more = None
+    if len(found) > limit:
+        last_id, last_made = found[limit - 1]
+        more = f"{last_made:.0f}:{last_id.decode()}"
     runs = [run_info(json.loads(text)) for text in texts if text]
-    return RunPage([run for run in runs if status in (None, run.status)], more)  # it may have moved on meanwhile
+    # A run may have changed its status since the index was read.
+    return RunPage([run for run in runs if status in (None, run.status)], more)
 
 
 alist_runs = async_bridge.async_form(list_runs)

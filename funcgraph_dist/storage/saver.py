@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 from uuid import UUID
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import RunRecord
-from funcgraph_dist.storage.key_spaces import InSpace
+from funcgraph_dist.storage.key_spaces import InKeySpace
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.commands import ThreadOptions
 from funcgraph_dist.storage.redis.keys import thread_id_of, thread_key
@@ -47,21 +46,22 @@ class Thread:
         self.partition.ask(commands.delete_thread(thread=self.key))
 
 
-class RedisSaver(InSpace):
+class RedisSaver(InKeySpace):
     """Keeps threads in Redis until they are deleted, or until `ttl` seconds after their latest run has ended."""
 
     def __init__(self, *, ttl: Seconds | None = None) -> None:
         self.ttl = None if ttl is None else to_seconds(ttl, f"The ttl of {type(self).__name__}")
 
-    def thread(self, thread_id: Any) -> Thread:
+    def thread(self, thread_id: object) -> Thread:
         if not isinstance(thread_id, str | int | UUID) or not 0 < len(str(thread_id)) <= _LONGEST_THREAD_ID:
             raise ValueError(
                 f"A checkpointer needs a thread_id of 1 to {_LONGEST_THREAD_ID} characters, and got "
                 f"{thread_id!r:.60}. Pass the config {json.dumps({'configurable': {'thread_id': '...'}})}."
             )
-        joined, space = self.locate()
-        key = thread_key(space, str(thread_id))
-        options = ThreadOptions(ttl=round(self.ttl * 1000) if self.ttl else None, leased=self.leased)
+        joined, key_space = self.locate()
+        key = thread_key(key_space, str(thread_id))
+        ttl_ms = round(self.ttl * 1000) if self.ttl else None
+        options = ThreadOptions(ttl=ttl_ms, leased=self.leased)
         return Thread(joined.partition_of(key), key, options)
 
     def delete_thread(self, thread_id: str) -> None:
@@ -77,4 +77,4 @@ class InMemorySaver(RedisSaver):
     leased = True
 
 
-MemorySaver = InMemorySaver  # its older name in LangGraph
+MemorySaver = InMemorySaver  # This is its older name in LangGraph.

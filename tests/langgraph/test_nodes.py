@@ -139,6 +139,17 @@ def test_questions_surface_together_and_take_answers_by_id(way, log, thread):
     assert log.lines() == ["once"]
 
 
+def test_a_mistyped_id_among_answers_is_refused(way, thread):
+    def node(state):
+        return {"out": (yield flows.ask("a"))}
+
+    graph = chain(way.node(node), checkpointer=InMemorySaver())
+    ids = asked(way.invoke(graph, {"given": 0}, thread))
+    with pytest.raises(ValueError, match="'typo' is not one"):
+        way.invoke(graph, lg.Command(resume={ids["a"]: 1, "typo": 2}), thread)
+    assert way.invoke(graph, lg.Command(resume={ids["a"]: 1}), thread)["out"] == [1]
+
+
 def test_our_questions_and_langgraphs_never_take_each_others_answers(way, thread):
     def node(state):
         first = lg.interrupt("theirs")

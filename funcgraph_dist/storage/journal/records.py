@@ -137,6 +137,10 @@ def unpack_questions(data: bytes) -> list[Question]:
     return [Question(*fields) for fields in unpack(data)]
 
 
+# An output that is one channel, and not a dict of them, has this name in `Outcome.values`.
+ONLY_CHANNEL = ""
+
+
 class Outcome(NamedTuple):
     """How a leg or a node ended. A pause can carry an error too: the answer or the replay that it refused."""
 

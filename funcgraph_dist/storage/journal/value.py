@@ -6,7 +6,7 @@ from funcgraph_dist.storage.blobs.payloads import encode, payload_of
 from funcgraph_dist.storage.journal.journal import Journal
 
 _UNREAD: Any = object()
-# A channel's value is in checkpoints, events and frames alike, so all but the smallest are stored by reference.
+# A channel's value is in checkpoints, events and surroundings alike, so all but the smallest are stored by reference.
 _INLINE_BYTES = 256
 
 

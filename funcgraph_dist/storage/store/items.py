@@ -74,7 +74,7 @@ def _compile(wanted: Any) -> Test:
 def _equal(value: Any, operand: Any) -> bool:
     try:
         return bool(value == operand)
-    except ValueError:  # an array, which has no one answer
+    except ValueError:  # Comparing an array gives no single answer.
         return False
 
 

@@ -8,7 +8,7 @@ from types import EllipsisType
 from typing import Any, Literal, Self, TypedDict
 
 from funcgraph_dist import async_bridge
-from funcgraph_dist.storage.key_spaces import InSpace
+from funcgraph_dist.storage.key_spaces import InKeySpace
 from funcgraph_dist.storage.store.items import Item, Namespace, SearchItem, compile_filter
 from funcgraph_dist.storage.store.table import Found, ItemTable
 from funcgraph_dist.types import check_count
@@ -19,14 +19,14 @@ _MOST_MINUTES = 100 * 365 * 24 * 60
 
 
 class TTLConfig(TypedDict, total=False):
-    default_ttl: float | None  # minutes
+    default_ttl: float | None  # This is in minutes.
     refresh_on_read: bool
     # LangGraph's, accepted and not needed: an expired item is never returned, and is deleted when it is due.
     omit_expired: bool
     sweep_interval_minutes: float | None
 
 
-class BaseStore(InSpace):
+class BaseStore(InKeySpace):
     """What `RedisStore` and `InMemoryStore` can do. Annotate a `store` parameter with it."""
 
     supports_ttl = True
@@ -125,14 +125,14 @@ class BaseStore(InSpace):
 
     @classmethod
     def from_description(cls, description: Sequence[Any]) -> Self:
-        space, ttl = description
+        key_space, ttl = description
         store = cls(ttl=ttl)
-        store._bound_space = space
+        store._bound_key_space = key_space
         return store
 
     def _table(self) -> ItemTable:
-        joined, space = self.locate()
-        return ItemTable(joined.home, space)
+        joined, key_space = self.locate()
+        return ItemTable(joined.home, key_space)
 
     def _refresh(self, table: ItemTable, found: list[Found], asked: bool | None) -> None:
         if self.ttl_config.get("refresh_on_read", True) if asked is None else asked:

@@ -16,9 +16,9 @@ from funcgraph_dist.storage.redis.partition import Partition
 from funcgraph_dist.storage.store.items import Item, Namespace, fits
 
 _LONGEST_NAME = 65536
-_PAGE = 100  # of values; an index entry is much smaller
+_PAGE = 100  # A page has this many values. An index entry is much smaller.
 _INDEX_PAGE = 5000
-_TIME_DIGITS = 16  # an index entry is a name with the item's time of creation before the key
+_TIME_DIGITS = 16  # An index entry is a name with the item's time of creation before the key.
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -28,9 +28,9 @@ class Found(NamedTuple):
 
 
 class ItemTable:
-    def __init__(self, partition: Partition, space: str) -> None:
+    def __init__(self, partition: Partition, key_space: str) -> None:
         self._partition = partition
-        self._space = space
+        self._key_space = key_space
 
     def put(self, namespace: Namespace, key: str, value: Any, ttl_ms: int) -> None:
         name = _name(namespace, key)
@@ -39,7 +39,7 @@ class ItemTable:
         except SerializationError as error:
             raise SerializationError(f"Cannot store {_title(namespace, key)}. {error}") from error
         outcome = self._partition.ask(
-            commands.store_put(key_space=self._space, name=name, ttl_ms=ttl_ms, value=payload)
+            commands.store_put(key_space=self._key_space, name=name, ttl_ms=ttl_ms, value=payload)
         )
         if outcome == "full":
             raise StorageError(
@@ -53,7 +53,7 @@ class ItemTable:
             )
 
     def delete(self, namespace: Namespace, key: str) -> None:
-        self._partition.ask(commands.store_delete(key_space=self._space, name=_name(namespace, key)))
+        self._partition.ask(commands.store_delete(key_space=self._key_space, name=_name(namespace, key)))
 
     def get(self, namespace: Namespace, key: str) -> Found | None:
         return next(self._fetch([_name(namespace, key)]), None)
@@ -61,7 +61,7 @@ class ItemTable:
     def refresh(self, found: Sequence[Found]) -> None:
         names = (_name(item.namespace, item.key) for item, expires in found if expires)
         while page := list(islice(names, _PAGE)):
-            self._partition.ask(commands.store_refresh(key_space=self._space, names=page))
+            self._partition.ask(commands.store_refresh(key_space=self._key_space, names=page))
 
     def under(self, prefix: Namespace, offset: int = 0, limit: int = 2**63) -> Iterator[Found]:
         """The items of a namespace and of those below it, by namespace and then oldest first."""
@@ -86,20 +86,20 @@ class ItemTable:
                 if entry < start:
                     continue
                 labels = _namespace_of(entry)
-                start = _path(labels) + b"\1"  # past its own items, and before the namespaces below it
+                start = _path(labels) + b"\1"  # This is past its own items, and before the namespaces below it.
                 if fits(labels[: len(prefix)], prefix) and fits(labels[::-1][: len(suffix)], suffix[::-1]):
                     yield labels[:depth]
                     if depth is not None and len(labels) >= depth:
                         start = _end_of(labels[:depth])
 
     def _entries(self, start: bytes, within: Namespace, offset: int, count: int) -> list[bytes]:
-        index, end = self._partition.keys("store_index", self._space), b"(" + _end_of(within)
+        index, end = self._partition.keys("store_index", self._key_space), b"(" + _end_of(within)
         entries: list[bytes] = self._partition.read(("ZRANGEBYLEX", index, start, end, "LIMIT", offset, count))[0]
         return entries
 
     def _fetch(self, names: list[bytes]) -> Iterator[Found]:
         key, fields = (
-            self._partition.keys("store", self._space),
+            self._partition.keys("store", self._key_space),
             [each for name in names for each in (name, b"\0" + name)],
         )
         time, values = self._partition.read(("TIME",), ("HMGET", key, *fields))
@@ -111,11 +111,11 @@ class ItemTable:
 
     def _sweep(self) -> None:
         """Expired items that the timer has yet to delete would shift a page, or keep an empty namespace listed."""
-        key = self._partition.keys("store_expiry", self._space)
+        key = self._partition.keys("store_expiry", self._key_space)
         time, first = self._partition.read(("TIME",), ("ZRANGE", key, 0, 0, "WITHSCORES"))
         more = first and float(first[1]) <= _milliseconds(time)
         while more:
-            more = self._partition.ask(commands.store_sweep(key_space=self._space))
+            more = self._partition.ask(commands.store_sweep(key_space=self._key_space))
 
 
 def _path(namespace: Namespace) -> bytes:
@@ -137,7 +137,7 @@ def _encode(text: str) -> bytes:
 
 
 def _end_of(namespace: Namespace) -> bytes:
-    return _path(namespace) + b"\xff"  # no UTF-8 holds this byte
+    return _path(namespace) + b"\xff"  # No UTF-8 holds this byte.
 
 
 def _namespace_of(name: bytes) -> Namespace:

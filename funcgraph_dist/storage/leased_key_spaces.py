@@ -12,34 +12,34 @@ from funcgraph_dist.storage.redis.partition import Partition
 logger = logging.getLogger("funcgraph_dist")
 
 
-class LeasedSpaces:
+class LeasedKeySpaces:
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
-        self._spaces: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+        self._key_spaces: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._doubted: set[str] = set()
         self._warned = partition.settings.embedded
-        partition.on_forgotten.append(lambda: self._doubted.update(self._spaces.values()))
+        partition.on_forgotten.append(lambda: self._doubted.update(self._key_spaces.values()))
 
-    def space_of(self, owner: object) -> str:
+    def key_space_of(self, owner: object) -> str:
         with self._lock:
-            space = self._spaces.get(owner) or self._lease(owner)
-        if space in self._doubted:
-            self._doubted.discard(space)
+            key_space = self._key_spaces.get(owner) or self._lease(owner)
+        if key_space in self._doubted:
+            self._doubted.discard(key_space)
             key = self._partition.keys("spaces", self._partition.process_id)
-            if not self._partition.read(("SISMEMBER", key, space))[0]:
-                self._partition.send(commands.lease_key_space(key_space=space))
+            if not self._partition.read(("SISMEMBER", key, key_space))[0]:
+                self._partition.send(commands.lease_key_space(key_space=key_space))
                 raise StorageError(
                     f"The data of this {type(owner).__name__} is gone: Redis lost it, or swept it while this process "
                     "was out of reach. It starts empty from now. Use the Redis classes for data that must last."
                 )
-        return space
+        return key_space
 
     def _lease(self, owner: object) -> str:
-        space = self._spaces[owner] = f"{self._partition.process_id}.{next(self._numbers)}"
-        self._partition.send(commands.lease_key_space(key_space=space))
-        weakref.finalize(owner, self._partition.send, commands.delete_key_space(key_space=space)).atexit = False
+        key_space = self._key_spaces[owner] = f"{self._partition.process_id}.{next(self._numbers)}"
+        self._partition.send(commands.lease_key_space(key_space=key_space))
+        weakref.finalize(owner, self._partition.send, commands.delete_key_space(key_space=key_space)).atexit = False
         if not self._warned:
             self._warned = True
             name = type(owner).__name__
@@ -48,4 +48,4 @@ class LeasedSpaces:
                 name,
                 name.replace("InMemory", "Redis"),
             )
-        return space
+        return key_space
