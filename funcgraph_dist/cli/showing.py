@@ -41,9 +41,9 @@ def show(thread: str, limit: int | None, call_id: str | None, as_json: bool) -> 
         return say_json(calls[0]) if as_json else _say_call(run, calls[0])
     calls = pick(run, limit or 50) if limit or not as_json else run.calls
     add_outcome(reader, run)
-    add_values(reader, run, [*calls, *filter(None, [run.carrier])])
+    add_values(reader, run, [*calls, *filter(None, [run.body_job])])
     if as_json:
-        details = {"now": run.now, "waiting_for": run.waiting_for, "counts": run.counts(), "body": run.carrier}
+        details = {"now": run.now, "waiting_for": run.waiting_for, "counts": run.counts(), "body": run.body_job}
         return say_json({**describe(run), **details, "calls": calls})
     _say_run(run, calls)
 

@@ -113,7 +113,7 @@ def run(id: str, problem: str = "", meant: str = "") -> str:
     page = max(0, request.args.get("page", 1 if status else 0, type=int))
     matching = [call for call in view.calls if status in (None, call.status)]
     calls = matching[(page - 1) * _CALLS_PER_PAGE : page * _CALLS_PER_PAGE] if page else pick(view, _CALLS_PER_PAGE)
-    add_values(reader, view, [*calls, *filter(None, [view.carrier])])
+    add_values(reader, view, [*calls, *filter(None, [view.body_job])])
     return render_template(
         "run.html",
         run=view,

@@ -86,7 +86,7 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
         if isinstance(runnable, OurTask):
             return run_attempt(runnable, job)
         if isinstance(runnable, Pregel):
-            return started.carry(runnable, job)
+            return started.coordinate(runnable, job)
         raise fault_error("unknown", job.spec.task)
     except (Paused, HandedBack):
         raise Ignore from None

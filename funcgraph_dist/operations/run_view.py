@@ -84,7 +84,7 @@ class RunView:
     ended: int | None
     record: RunRecord
     now: int = 0
-    carrier: Call | None = None
+    body_job: Call | None = None
     calls: list[Call] = field(default_factory=list)  # Each is followed by those that it made.
     stored: dict[str, Stored] = field(default_factory=dict)
     waiting_for: list[str] = field(default_factory=list)
@@ -151,7 +151,7 @@ def read_run(reader: Reader, record: RunRecord) -> RunView:
         if data and (spec := Spec.unpack(data)).kind != "note":
             run.stored[name] = Stored(spec, state)
             if spec.kind == "run":
-                run.carrier = _call(run, name, spec, state)
+                run.body_job = _call(run, name, spec, state)
             else:
                 scopes.setdefault(name.partition(".")[0], []).append(_call(run, name, spec, state))
     run.calls = list(_walk(_children(reader, run, scopes)))

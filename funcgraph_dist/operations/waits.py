@@ -51,7 +51,7 @@ def add_waits(reader: Reader, run: RunView) -> None:
             return f"the worker {state.get('host')!r}, which is stuck: a task holds the GIL or blocks the event loop"
         return count_of(open_children[call.id], "call") + " that it made" if open_children[call.id] else None
 
-    for call in [*run.calls, *filter(None, [run.carrier])]:
+    for call in [*run.calls, *filter(None, [run.body_job])]:
         call.waiting_for = reason(call)
     run.waiting_for = _of_run(run, fleet, open_children)
 
@@ -65,7 +65,9 @@ def _of_run(run: RunView, fleet: FleetView, open_children: Counter[str | None]) 
         return ["the process that invoked it, which has missed its lease: if that is gone, retry the run"]
     if run.status not in ACTIVE:
         return []
-    reasons = [run.carrier.waiting_for] if run.carrier and run.carrier.waiting_for and run.status == "running" else []
+    reasons = (
+        [run.body_job.waiting_for] if run.body_job and run.body_job.waiting_for and run.status == "running" else []
+    )
     leaves = Counter(
         (call.kind, call.task, call.waiting_for)
         for call in run.calls

@@ -47,7 +47,7 @@ def start(thread: Thread, plan: Plan, *, flow: str, is_async: bool, idempotency_
     return Run(thread, plan.run_id, leg.events)
 
 
-def carry(graph: Graph, job: Job) -> Any:
+def coordinate(graph: Graph, job: Job) -> Any:
     """Coordinate a started run, as one attempt of its job."""
     journal = job.journal
     job.may_sleep, job.extra = True, job.spec.extra
