@@ -41,7 +41,7 @@ class Attempt(contextlib.AbstractContextManager):
     def __init__(self, step):
         info = get_runtime().execution_info
         self.id, self.tries = secrets.token_hex(13), info.node_attempt
-        thread = find_scope().frame.thread_id  # A cached task that read this the public way would not be shared.
+        thread = find_scope().surroundings.thread_id  # Read the public way, it would keep cached results apart.
         note("start", attempt=self.id, call=info.task_id, run=info.run_id, thread=thread, step=step)
 
     def __exit__(self, *_):

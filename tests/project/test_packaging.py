@@ -81,7 +81,7 @@ def as_git_url(source):
 def test_an_installed_copy_runs_a_workflow_on_a_worker(package, source, tmp_path, fleet):
     site, project = tmp_path / "site", tmp_path / "project"
     pip("install", "--no-compile", "--target", site, package(source))
-    assert files(site) == files(source) >= {"funcgraph_dist/py.typed", "funcgraph_dist/storage/lua/batch.lua"}
+    assert files(site) == files(source) >= {"funcgraph_dist/py.typed", "funcgraph_dist/storage/redis/lua/batch.lua"}
 
     project.mkdir()
     (project / "app.py").write_text(APP)

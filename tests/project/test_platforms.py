@@ -43,6 +43,7 @@ def interrupt_at_every_step():
     import sys
 
     from funcgraph_dist.storage import namespace
+    from funcgraph_dist.storage.redis import commands
 
     shared = namespace.current().home
 
