@@ -224,15 +224,25 @@ class RedisServer(Process):
         super().close()
 
 
-class Worker(Process):
-    """`celery -A workers worker` with `args`, on `server`. It loads `include`, or else all of tests/flows."""
+def worker_record(client, namespace, pid):
+    records = map(json.loads, client.hvals(f"{{{namespace}}}:processes"))
+    return next((each for each in records if (each.get("worker") or {}).get("pid") == pid), None)
 
-    def __init__(self, server, *args, namespace="funcgraph", include=None, env=None, cwd=None, wait=True):
+
+class Worker(Process):
+    """`celery -A workers worker` with `args`, on `server`. It loads `include`, or else all of tests/flows.
+
+    Unless told to `mingle`, it skips the second in which Celery listens for other workers.
+    """
+
+    def __init__(self, server, *args, namespace="funcgraph", include=None, env=None, cwd=None, wait=True, mingle=False):
         super().__init__()
         self.server, self.namespace = server, namespace
         self.name = f"{unique()}@test"
         modules = ",".join(["tests.harness", *flow_modules()] if include is None else include)
         command = [sys.executable, "-m", "celery", "-A", "workers", "worker", "--include", modules, "-n", self.name]
+        if not mingle:
+            command.append("--without-mingle")
         settings = {"FUNCGRAPH_REDIS_URL": server.url, "FUNCGRAPH_NAMESPACE": namespace}
         with self.closed_on_failure():
             self.launch([*command, *args], settings | (env or {}), cwd)
@@ -241,8 +251,7 @@ class Worker(Process):
 
     def record(self):
         """What Redis holds on this worker, or None before it has joined and after it has left or been reaped."""
-        records = map(json.loads, self.server.client.hvals(f"{{{self.namespace}}}:processes"))
-        return next((each for each in records if (each.get("worker") or {}).get("pid") == self.pid), None)
+        return worker_record(self.server.client, self.namespace, self.pid)
 
     def wait_until_ready(self):
         self.wait_until(self.record, "the worker was ready")

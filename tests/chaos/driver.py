@@ -20,11 +20,11 @@ AOF = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-percent
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, folder, seed, flows, engine):
+    def __init__(self, folder, seed, engine):
         super().__init__()
         for name in ("open", "aof", "output"):
             (folder / name).mkdir()
-        self.folder, self.flows = folder, flows
+        self.folder = folder
         self.fleet = self.enter_context(Fleet(*AOF, lease_seconds=terms.LEASE))
         self.redis = self.fleet.redis
         self.proxy = self.enter_context(Proxy(self.redis))
@@ -52,9 +52,11 @@ class Rig(contextlib.ExitStack):
 
     def start(self, role):
         if role == "worker":
-            process = self.fleet.start_worker("-c", "4", include=["tests.chaos.flows"], env=self.env, wait=False)
+            process = self.fleet.start_worker(
+                "-c", "4", include=["tests.chaos.flows"], env=self.env, wait=False, mingle=True
+            )
         else:
-            code = f"from tests.chaos.coordinator import main; main({next(self._names)!r}, {self.flows!r})"
+            code = f"from tests.chaos.coordinator import main; main({next(self._names)!r}, {terms.EVERYDAY!r})"
             process = self.enter_context(Python(code, env=self.env))
         self.roles[process] = role
 
@@ -142,10 +144,10 @@ class Rig(contextlib.ExitStack):
         return orphans()
 
 
-def run(folder, seed, count, *, only=None, flows=terms.EVERYDAY, engine=None):
+def run(folder, seed, count, *, only=None, engine=None):
     """The seed fixes the faults and each coordinator's orders. How they interleave is up to the machine."""
     chance, names = random.Random(seed), only or list(FAULTS)
-    with Rig(folder, seed, flows, engine) as rig:
+    with Rig(folder, seed, engine) as rig:
         try:
             rig.tend_until(lambda: all(len(rig.targets(role)) == most for role, most in STRENGTH.items()), PATIENCE)
             for number, name in enumerate(chance.choices(names, [FAULTS[name].weight for name in names], k=count), 1):

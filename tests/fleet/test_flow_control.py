@@ -71,6 +71,8 @@ def test_parents_and_children_share_one_permit(mode, log, config):
 def test_a_parent_that_stopped_waiting_can_wait_again(distributed, log):
     run = queued(("one impatient", log))
     try:
+        wait_for(lambda: distributed.redis.client.keys("*:lane:*one note*"), what="the second child to be queued")
+        log.add("go")
         assert run.result(PATIENCE / 3) == ["second"]
     finally:
         run.cancel()

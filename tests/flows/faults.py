@@ -6,6 +6,8 @@ import os
 import signal
 import time
 
+import redis
+
 from funcgraph_dist import (
     CachePolicy,
     Limit,
@@ -20,7 +22,7 @@ from funcgraph_dist import (
     sleep,
     task,
 )
-from tests.harness import new_thread, wait_for
+from tests.harness import new_thread, wait_for, worker_record
 
 
 def begin(log, name, gate=None):
@@ -33,12 +35,12 @@ def begin(log, name, gate=None):
 
 
 def start_worker(fleet, *args, **options):
-    """It loads only these tasks, and skips the second in which Celery listens for other workers."""
-    return fleet.start_worker("--without-mingle", *args, **{"include": [__name__], **options})
+    """It loads only these tasks, so it starts sooner."""
+    return fleet.start_worker(*args, **{"include": [__name__], **options})
 
 
 def start_two_workers(fleet, *args):
-    return fleet.start_workers(2, "--without-mingle", *args, include=[__name__])
+    return fleet.start_workers(2, *args, include=[__name__])
 
 
 def serve_also(worker, queue):
@@ -51,6 +53,13 @@ def worker_of(fleet, log, name):
     """The worker on which the step last started."""
     pid = [line for line in log.lines() if line.startswith(f"{name} on ")][-1].split()[-1]
     return next(worker for worker in fleet.workers if worker.pid == int(pid))
+
+
+def running_here():
+    """How many attempts Redis believes this worker to be running. Those that wait do not count."""
+    with redis.Redis.from_url(os.environ["FUNCGRAPH_REDIS_URL"], protocol=2) as client:
+        record = worker_record(client, os.environ["FUNCGRAPH_NAMESPACE"], os.getpid())
+    return sum(dict(record["busy"]).values())
 
 
 def later(function, *args):
@@ -186,7 +195,7 @@ def convert(log, number, kills):
 
 @task(local=True)
 def kill_own_process_locally(log):
-    time.sleep(0.1)  # so that its caller is waiting by then
+    wait_for(lambda: running_here() == 1, what="its caller to be waiting")
     kill_own_process.func(log)
 
 
@@ -288,7 +297,7 @@ async def dawdle():
 @task
 async def kills_beside_a_wait(log, waits_for):
     async def kill():
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.2)  # This is its work, during which the whole attempt must not pass for waiting.
         kill_own_process.func(log)
 
     await asyncio.gather(sleep(600) if waits_for == "a sleep" else dawdle(), kill())

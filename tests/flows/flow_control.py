@@ -64,8 +64,7 @@ async def impatient(log):
     while not log.count("held"):
         await asyncio.wait([first], timeout=0.05)
     first.cancel()
-    await asyncio.sleep(0.05)
-    asyncio.get_running_loop().call_later(0.1, log.add, "go")
+    await asyncio.sleep(0.05)  # This is work of its own, between the two waits.
     return await TASKS["one note"](log, "second")
 
 

@@ -98,7 +98,7 @@ async def slow_to_pause(log):
     straggler = stubborn(log)
     await asyncio.to_thread(log.wait_for, "held")
     straggler.cancel()
-    threading.Timer(0.3, log.add, ["go"]).start()
+    threading.Timer(0.3, log.add, ["go"]).start()  # A chunk that came too early would come within this time.
     return interrupt("sure?")
 
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import concurrent.futures as cf
+import threading
 import time
 
 import pytest
 
 from funcgraph_dist import Command, RedisSaver, entrypoint, interrupt
 from tests.flows.replay import aecho, aheld, echo, fail, held, stamp
-from tests.harness import new_thread
+from tests.harness import PATIENCE, new_thread
 
 pytestmark = pytest.mark.usefixtures("distributed")
 
@@ -213,17 +214,22 @@ def test_callback_runs_without_anyone_waiting_for_its_future(twice):
 
 
 def test_run_waits_for_a_call_that_a_callback_makes(log):
+    body_ended, run_ended = threading.Event(), threading.Event()
+
     def follow(_):
         log.add("called back")
-        time.sleep(0.05)  # the body ends meanwhile
-        stamp(log, "followed")
+        if body_ended.wait(PATIENCE) and not run_ended.wait(0.05):
+            stamp(log, "followed")
 
     @entrypoint()
     def flow(_):
-        echo(1).add_done_callback(follow)
+        held(log, "first").add_done_callback(follow)
+        log.add("free first")
         log.wait_for("called back")
+        body_ended.set()
 
     flow.invoke(0)
+    run_ended.set()
     assert log.count("followed") == 1
 
 

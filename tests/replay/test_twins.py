@@ -59,15 +59,20 @@ def test_a_call_of_its_own_tells_who_a_thread_is(log, thread):
 
 
 def test_asyncio_tasks_that_their_own_timers_wake_are_refused(log, thread):
-    delays = [(0.05, 0.01), (0.01, 0.05)]
+    orders = ["ba", "ab"]
 
-    async def one(delay):
-        await asyncio.sleep(delay)
+    async def one(timer):
+        await timer
         return await stamp(log, "account")
 
     @durable
     async def flow(_):
-        return await asyncio.gather(*map(one, delays.pop())), interrupt("go?")
+        loop = asyncio.get_running_loop()
+        now, timers = loop.time(), {name: loop.create_future() for name in "ab"}
+        for place, name in enumerate(orders.pop(), 1):
+            # The deadlines count from one moment, so the loop keeps their order however late it is.
+            loop.call_at(now + 0.01 * place, timers[name].set_result, None)
+        return await asyncio.gather(*map(one, timers.values())), interrupt("go?")
 
     flow.invoke(0, thread)
     with pytest.raises(ReplayError, match="an argument of its own"):

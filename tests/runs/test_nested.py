@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 
 import pytest
 
@@ -11,7 +10,7 @@ from tests.flows import nested
 from tests.flows.basic import Declined, decline, echo, logged
 from tests.flows.replay import AT_ONCE, ask, flaky, held, stamp
 from tests.forms import both_forms
-from tests.harness import new_thread, wait_for
+from tests.harness import PATIENCE, new_thread, wait_for
 
 SAVER = RedisSaver()
 
@@ -218,10 +217,15 @@ async def gathered(flow, inputs):
 
 @pytest.mark.parametrize("way", ["batch", "abatch", "gather"])
 def test_one_pause_has_the_questions_of_all_that_run_side_by_side(distributed, log, thread, way):
+    first_has_paused = threading.Event()
+
     @entrypoint()
     def asker(n):
-        time.sleep(n * 0.03)  # the first pauses while the others have made no call
-        return ask(log, n).result()
+        assert n == 0 or first_has_paused.wait(PATIENCE)
+        try:
+            return ask(log, n).result()
+        finally:
+            first_has_paused.set()
 
     async def body(inputs):
         return await (asker.abatch(inputs) if way == "abatch" else gathered(asker, inputs))
@@ -307,10 +311,15 @@ def test_a_task_that_streams_it_loses_no_chunk_when_the_run_fails_meanwhile(dist
 
 
 def test_streams_in_a_task_group_all_get_to_their_questions(distributed, log, thread):
+    first_has_paused = threading.Event()
+
     @entrypoint()
     async def asker(n):
-        await asyncio.sleep(n * 0.03)
-        return await ask(log, n)
+        assert n == 0 or await asyncio.to_thread(first_has_paused.wait, PATIENCE)
+        try:
+            return await ask(log, n)
+        finally:
+            first_has_paused.set()
 
     async def read(n):
         return [chunk async for chunk in asker.astream(n, stream_mode="values")]

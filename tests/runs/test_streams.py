@@ -69,7 +69,7 @@ def test_a_question_can_be_answered_as_soon_as_its_chunk_is_read(distributed, lo
         straggler = held(log, 0)
         await asyncio.to_thread(log.wait_for, "held")
         straggler.cancel()  # a sync task goes on regardless, which holds up the pause
-        threading.Timer(0.2, log.add, ["go"]).start()
+        threading.Timer(0.2, log.add, ["go"]).start()  # A chunk that came too early would come within this time.
         return interrupt("?")
 
     with contextlib.closing(flow.stream(0, thread)) as chunks:
