@@ -3,12 +3,21 @@ PYTHON ?= python3
 REDIS_SERVER ?= redis-server
 export REDIS_SERVER
 
-.PHONY: demo test test-tools lint bench chaos redis
+STYLUA ?= npx --yes @johnnymorganz/stylua-bin@2.5.2
+LUA = funcgraph_dist/storage/redis/lua
+QUICK = tests/codec tests/func tests/pregel tests/futures tests/replay tests/calls tests/storage/test_store.py \
+	$(patsubst %,tests/runs/test_%.py,interrupts nested state streams)
+
+.PHONY: demo quick test test-tools lint lint-lua format luacheck bench chaos redis
 .PRECIOUS: .venv-%/installed
 
 # make demo FOLDER=path/to/texts
 demo: .venv-demo/installed
 	@.venv-demo/bin/python -m examples.digest $${FOLDER:+"$$FOLDER"}
+
+# The main paths, in both modes, on one shared fleet.
+quick: redis .venv-test/installed
+	.venv-test/bin/python -m pytest -q -m "not slow" $(QUICK) $(ARGS)
 
 # make test ARGS="-k store"
 test: redis .venv-test/installed
@@ -23,6 +32,18 @@ lint: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports --no-cache
+
+# The files share their locals, so luacheck reads the library as Redis does. Its line numbers are of build/library.lua.
+lint-lua: luacheck .venv-test/installed
+	@mkdir -p build
+	.venv-test/bin/python -c 'from funcgraph_dist.storage.redis import library; print(library._library()[1])' > build/library.lua
+	luacheck --quiet build/library.lua
+	$(STYLUA) --check $(LUA)
+
+format: .venv-test/installed
+	.venv-test/bin/ruff check --select I --fix .
+	.venv-test/bin/ruff format .
+	$(STYLUA) $(LUA)
 
 bench: redis .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
@@ -55,3 +76,8 @@ redis:
 	else \
 		echo "Install Redis 7 or later, or Valkey, and run: make test REDIS_SERVER=/path/to/the/server"; exit 1; \
 	fi
+
+luacheck:
+	@command -v luacheck >/dev/null && exit 0; \
+	echo "luacheck is needed, and was not found. Run one of these:"; \
+	echo "  sudo apt-get install lua-check"; echo "  brew install luacheck"; echo "  luarocks install luacheck"; exit 1

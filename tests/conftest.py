@@ -5,6 +5,7 @@ Each points both this process and the processes that it starts. Under xdist, eve
 
 import contextlib
 import os
+import sys
 
 import pytest
 
@@ -16,6 +17,15 @@ EMBEDDED = {"redis_url": "memory://", "namespace": "funcgraph", "lease_seconds":
 # No test may reach the Redis that a developer's shell points at.
 for name in [name for name in os.environ if name.startswith(("FUNCGRAPH_", "CELERY_"))]:
     del os.environ[name]
+
+# Many container images set this. Each of the hundreds of processes that tests start would then compile the package.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+def pytest_itemcollected(item):
+    if {"fleet", "spawn"} & set(item.fixturenames):
+        item.add_marker("slow")
 
 
 def point_at(settings, monkeypatch):
@@ -36,7 +46,7 @@ def own_fleet(*redis_args, **options):
 @pytest.fixture(scope="session")
 def shared_fleet():
     with own_fleet(lease_seconds=10) as fleet:
-        fleet.start_workers(2)
+        fleet.start_workers(2, mingle=True)
         yield fleet
 
 

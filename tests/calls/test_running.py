@@ -43,6 +43,7 @@ def test_sync_and_async_bodies_call_sync_and_async_tasks(mode, via):
         assert (total, where == os.getpid()) == (3, mode == "embedded")
 
 
+@pytest.mark.slow
 def test_another_process_resumes_a_paused_run(distributed, log, thread):
     (question,) = publish.invoke(log, thread)["__interrupt__"]
     assert question.value == {"publish": ["a", "b"]}

@@ -93,6 +93,7 @@ def test_plain_data_is_ordinary_msgpack(value):
     assert dumps(value) == msgpack.packb(value)
 
 
+@pytest.mark.slow
 def test_bytes_and_fingerprints_are_the_same_in_every_process():
     code = """
 from funcgraph_dist.codec import dumps, fingerprint
@@ -103,12 +104,14 @@ print(dumps(values).hex(), fingerprint(values).hex())
     assert python(code, seed="1") == python(code, seed="2")
 
 
+@pytest.mark.slow
 def test_a_generic_model_decodes_where_it_was_never_parametrised():
     data = dumps(Page[tuple[Frozen, ...]](items=[(Frozen(1),)]))
     code = f"import tests.samples; from funcgraph_dist.codec import loads; print(repr(loads({data!r})))"
     assert python(code) == "Page[tuple[Frozen, ...]](items=[(Frozen(value=1),)])"
 
 
+@pytest.mark.slow
 def test_heavy_libraries_are_never_imported():
     code = f"""
 import sys
@@ -227,6 +230,7 @@ def test_local_classes_stay_apart_and_can_be_collected():
 
 
 @pytest.mark.parametrize("command", [["app.py"], ["-m", "app"]])
+@pytest.mark.slow
 def test_a_script_exchanges_its_classes_with_a_process_that_imports_it(tmp_path, command):
     (tmp_path / "app.py").write_text("""
 import dataclasses, subprocess, sys

@@ -65,6 +65,7 @@ def error_record(ref, args=(), attributes=None, contents=()):
 
 
 @pytest.mark.parametrize("damage", [damage_bytes, damage_tree])
+@pytest.mark.slow
 def test_damaged_data_gives_a_value_or_the_one_error(damage):
     for sample in SAMPLES:
         loads(sample)

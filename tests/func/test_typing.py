@@ -1,5 +1,6 @@
 """What a type checker makes of a user's program."""
 
+import pytest
 from mypy import api
 
 from tests.harness import ROOT
@@ -40,6 +41,7 @@ async def main(config: RunnableConfig) -> None:
 """
 
 
+@pytest.mark.slow
 def test_signatures_are_kept(tmp_path, monkeypatch):
     (tmp_path / "program.py").write_text(PROGRAM)
     # The libraries behind the package do not show in its signatures, and reading them is most of mypy's work.

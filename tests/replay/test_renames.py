@@ -51,6 +51,7 @@ def choosing(thread, choice):
     ("how", "ending"),
     [("task", "returns"), ("task", "asks"), ("task", "fails"), ("nested", "returns"), ("streamed", "asks")],
 )
+@pytest.mark.slow
 def test_rename_is_refused_until_an_alias_carries_the_old_name_on(how, ending, distributed, log, thread):
     old, new, resume = f"old_{how}_{ending}", f"new_{how}_{ending}", None if ending == "fails" else YES
     run_python(begin, old, how, log, ending, thread)
@@ -60,11 +61,13 @@ def test_rename_is_refused_until_an_alias_carries_the_old_name_on(how, ending, d
     assert declare(new, how, [f"{__name__}.{old}"]).invoke(resume, thread) == "refund#1"
 
 
+@pytest.mark.slow
 def test_rerun_goes_on(distributed, log, thread):
     run_python(begin, "dropped", "task", log, "returns", thread)
     assert declare("added", "task").invoke(YES, choosing(thread, "rerun")) == "refund#2"
 
 
+@pytest.mark.slow
 def test_task_that_is_still_declared_is_not_taken_for_a_renamed_one(distributed, log, thread):
     begin("first", "task", log, "returns", thread)
     assert declare("second", "task").invoke(YES, thread) == "refund#2"

@@ -392,6 +392,7 @@ def test_timeout_is_recorded_while_another_branch_is_paused(log, thread):
     assert flow.invoke(YES, thread) == ["yes", "late"]
 
 
+@pytest.mark.slow
 def test_deploy_that_removes_a_timeout_goes_on_with_a_warning(log, thread, caplog):
     def flow(_):
         return timed_out(log), interrupt("go?")

@@ -27,6 +27,7 @@ def answer_deep_flow(thread):
     return list(deep_flow().stream(Command(resume="yes"), thread))[-1]
 
 
+@pytest.mark.slow
 def test_question_in_a_retried_task_under_a_cached_parent_is_answered_by_another_process(distributed, log, thread):
     assert list(asked(deep_flow().invoke(log, thread))) == ["deep?"]
     assert run_python(answer_deep_flow, thread) == {"deep": ["side#1", ["pay#1", "yes"]]}

@@ -150,6 +150,7 @@ def test_async_forms(store):
 
 
 @pytest.mark.parametrize("kind", [RedisStore, InMemoryStore])
+@pytest.mark.slow
 def test_a_task_uses_its_entrypoints_store_with_its_default_ttl(mode, kind):
     store, namespace = kind(ttl={"default_ttl": SECOND, "refresh_on_read": False}), (unique(),)
     store.put(namespace, "source", {"pair": (1, 2)}, ttl=None)
@@ -174,6 +175,7 @@ def test_items_expire(mode):
     assert store.list_namespaces() == [NOTES]
 
 
+@pytest.mark.slow
 def test_reads_refresh_the_ttl_unless_told_not_to(store):
     for key in ("got", "found", "not refreshed"):
         store.put(NOTES, key, {"key": key}, ttl=1.5 * SECOND)
