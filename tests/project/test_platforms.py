@@ -60,7 +60,7 @@ def interrupt_at_every_step():
     for count in itertools.count():
         try:
             sys.settrace(interrupt_after(count))
-            shared.flush(commands.cache_drop(key_space="main", entry=b"a"))
+            shared.ask(commands.cache_drop(key_space="main", entry=b"a"))
             shared.read(("ECHO", "interrupted"))
             sys.settrace(None)
         except KeyboardInterrupt:
