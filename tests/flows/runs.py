@@ -364,8 +364,8 @@ def waits_for_itself(_):
 
 @entrypoint(checkpointer=RedisSaver())
 def dies_as_it_pauses(log):
-    def die(holder, *_):
-        holder.journal.link.request()  # so that Redis has the question, but not the pause
+    def die(author, *_):
+        author.journal.partition.flush()  # Redis then has the question, but not the pause.
         os.kill(os.getpid(), signal.SIGKILL)
 
     if log.add("began") == 1:
