@@ -32,6 +32,7 @@ def test_deep_and_wide_nesting_finishes_on_one_slot_with_bounded_threads(fleet):
     assert run.result(PATIENCE) == list(range(400))
 
 
+@pytest.mark.slow
 def test_a_thousand_runs_and_an_unread_stream_share_a_few_connections(distributed, log):
     everyone = threading.Barrier(201)
 

@@ -51,6 +51,7 @@ def test_another_process_resumes_a_paused_run(distributed, log, thread):
     assert sorted(log.lines()) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_task_that_no_worker_knows_fails_its_call(distributed):
     with pytest.raises(UnknownTaskError, match=r"known_only_here.*--include"):
         entrypoint()(lambda _: known_only_here().result()).invoke(0)
