@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks import flows
 from benchmarks.rig import Figure, our_fleet, seconds
-from funcgraph_dist import RedisSaver, entrypoint
+from funcgraph_dist import RedisSaver, entrypoint, get_runtime
 from tests.harness import new_thread, run_python, wait_for
 
 
@@ -109,15 +109,14 @@ def footprint():
         def outstanding(_):
             worker.freeze()
             tracemalloc.start()
-            futures = [flows.echo(n) for n in range(count)]
-            wait_for(lambda: client.hlen(f"{{funcgraph}}:journal:{run_id(futures)}") > 2 * count)
+            for n in range(count):
+                flows.echo(n)
+            run_id = get_runtime().execution_info.run_id
+            wait_for(lambda: client.hlen(f"{{funcgraph}}:journal:{run_id}") > 2 * count)
             size = tracemalloc.get_traced_memory()[0]
             tracemalloc.stop()
             worker.thaw()
             return size
-
-        def run_id(futures):
-            return futures[0].ledger.scope.journal.run_id
 
         yield Figure("coordinator memory per outstanding call", outstanding.invoke("go", new_thread()) / count, "B")
 

@@ -5,7 +5,6 @@ the caller's event loop. There the functions below suspend the greenlet, so that
 blocks the loop; anywhere else they block the thread.
 """
 
-import _thread
 import asyncio
 import atexit
 import contextlib
@@ -21,6 +20,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from greenlet import getcurrent, greenlet
 
+from funcgraph_dist import cpython
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -31,11 +32,10 @@ def after_fork(callback: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=callback)
 
 
-class _Guard(_thread.RLock):  # type: ignore[misc]
-    """Stands in for a future's condition. It is entered and left in C, where no signal handler runs."""
-
-    def notify_all(self) -> None:
-        pass
+def task_or_thread() -> object:
+    """The asyncio task that is running here, or else the thread."""
+    loop = cpython.running_loop()
+    return (loop and asyncio.current_task(loop)) or threading.current_thread()
 
 
 class Promise(Future[T]):
@@ -43,7 +43,7 @@ class Promise(Future[T]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._condition = cast(threading.Condition, _Guard())
+        cpython.use_bare_lock(self)
 
     def result(self, timeout: float | None = None) -> T:
         self._wait(timeout)
@@ -74,6 +74,7 @@ def on_loop() -> bool:
 
 
 async def bridged(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run blocking engine code on this loop. Whatever it passes to `await_` is awaited here."""
     bridge = _Bridge(function)
     bridge.gr_context = getcurrent().gr_context
     step = _enter(bridge, lambda: bridge.switch(*args, **kwargs))
@@ -91,7 +92,8 @@ _entered: set[_Bridge] = set()
 _exiting = threading.Event()
 
 
-def _enter(bridge: _Bridge, switch: Callable[..., Any], *args: Any) -> Any:
+def _enter(bridge: _Bridge, switch: Callable[..., Any], *args: object) -> Any:
+    """Switch into the bridge. Once the process is exiting, a daemon thread stops here for good instead."""
     _entered.add(bridge)
     try:
         if _exiting.is_set() and threading.current_thread().daemon:
@@ -189,7 +191,7 @@ def pause(seconds: float) -> None:
 
 @functools.cache
 def _borrowed_threads() -> queue.SimpleQueue[Callable[[], None]]:
-    """Daemon threads: the exit of the process would wait for an executor's, for as long as Redis is away."""
+    """They are daemon threads, since the exit of the process would wait for an executor's while Redis is away."""
     work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve() -> None:
@@ -222,7 +224,7 @@ def in_thread(function: Callable[[], T], name: str) -> Future[T]:
     return future
 
 
-_tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+_tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
 
 def spawn(function: Callable[[], T], name: str) -> Future[T]:

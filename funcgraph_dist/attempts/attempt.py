@@ -4,7 +4,6 @@ from typing import Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.attempts.job import Job
-from funcgraph_dist.calls import policies
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.calls.task import Task
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, ThreadBusyError
@@ -48,21 +47,13 @@ def _report_pause(job: Job, pause: Paused) -> None:
 def _report_error(task: Task[..., Any], job: Job, scope: Scope, error: BaseException, *, may_retry: bool) -> None:
     if isinstance(job.error, RunCancelledError | ThreadBusyError):
         return job.finish("cancelled")
-    if may_retry and not job.error and (delay := _retry_delay(task, job, error)) is not None:
+    if not may_retry:
+        scope.give_up_queued()
+    elif (delay := scope.retry_or_give_up(error, task.retry_policy)) is not None:
         return job.finish("retry", job.journal.stow(codec.dumps_error(error)), delay)
-    scope.give_up_queued()
     if isinstance(error, Exception):
         return job.fail(error)
     # Raised as it is, it would stop or cancel the caller.
     wrapped = FuncgraphError(f"'{task.__name__}' raised {error!r}. Raise an Exception to fail a task.")
     wrapped.__cause__ = error
     job.fail(wrapped)
-
-
-def _retry_delay(task: Task[..., Any], job: Job, error: BaseException) -> float | None:
-    try:
-        return policies.retry_delay(
-            task.retry_policy or job.surroundings().retry_policy, error, job.granted.failures + 1
-        )
-    except FuncgraphError:  # The run is over, and its policies are gone with it.
-        return None

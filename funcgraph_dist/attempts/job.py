@@ -6,7 +6,7 @@ import time
 from concurrent.futures import Future, InvalidStateError
 from typing import Protocol
 
-from funcgraph_dist import codec
+from funcgraph_dist import codec, cpython
 from funcgraph_dist.attempts.executors import Threads
 from funcgraph_dist.attempts.slots import Slots
 from funcgraph_dist.attempts.vitals import Vitals
@@ -14,7 +14,6 @@ from funcgraph_dist.calls.author import Author, Host
 from funcgraph_dist.calls.context import CURRENT
 from funcgraph_dist.calls.reads import Reads
 from funcgraph_dist.calls.surroundings import Surroundings, SurroundingsCache
-from funcgraph_dist.futures.pausing import context_of
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Spec
 from funcgraph_dist.storage.redis import commands
@@ -111,7 +110,7 @@ class Job(Author):
         self.on_slot_back()
 
     def would_block_loop(self) -> bool:
-        return self.loop is not None and asyncio._get_running_loop() is self.loop
+        return cpython.is_running_here(self.loop)
 
     def give_up_slot(self) -> None:
         with self._slots.lock:
@@ -165,7 +164,7 @@ class Job(Author):
         if not (self.granted.has_lost_workers and self.loop) or self.lane.limits:
             return False
         return any(
-            type(task._fut_waiter) in (asyncio.Future, type(None))  # type: ignore[attr-defined]
+            type(cpython.awaited_by(task)) in (asyncio.Future, type(None))
             for task in asyncio.all_tasks(self.loop)
-            if (context := context_of(task)) and context.get(CURRENT) in self.scopes
+            if (context := cpython.context_of(task)) and context.get(CURRENT) in self.scopes
         )

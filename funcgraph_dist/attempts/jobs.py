@@ -17,7 +17,6 @@ from funcgraph_dist.calls.author import Host
 from funcgraph_dist.calls.surroundings import SurroundingsCache
 from funcgraph_dist.calls.task import Task
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.futures.future import Queued
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.lanes import SlotKind
 from funcgraph_dist.storage.redis.messages import JobCorrupt, JobGranted, SlotBack
@@ -92,18 +91,16 @@ class Jobs:
         )
 
     def _run_locally(self, job: Job) -> None:
-        prefix, _, n = job.call_id.rpartition(".")
-        ledger = self.host.router.ledgers.get(prefix)
-        future = ledger.open.get(int(n)) if ledger else None
-        if ledger is None or future is None or not isinstance(target := future.call.target, Queued):
+        call = self.host.router.local_call(job.call_id)
+        if call is None or not isinstance(task := call.task, Task):
             return job.finish("cancelled")  # Its caller is gone, and makes the call again if it comes back.
         if not job.begin():
             return
-        job.local_surroundings = ledger.scope.surroundings
-        attempt = functools.partial(_attempt_quietly, target.task, job)
-        if target.task.function.is_async:
+        job.local_surroundings = call.surroundings
+        attempt = functools.partial(_attempt_quietly, task, job)
+        if task.function.is_async:
             # It runs on its caller's own loop if there is one, since the clients that a closure holds are bound to it.
-            job.loop = ledger.scope.loop or self.loop
+            job.loop = call.loop or self.loop
             run_on(job.loop, attempt)
         else:
             job.threads = self._local_threads

@@ -5,10 +5,9 @@ would be, and is replayed on another worker.
 """
 
 from funcgraph_dist.attempts.jobs import Jobs
+from funcgraph_dist.calls.ledger import LONG_SLEEP_MS
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import OPEN, Record, scope_of
-
-_LONG_MS = 2000
 
 
 def hand_back_sleepers(jobs: Jobs) -> None:
@@ -31,4 +30,4 @@ def _only_sleeps(journal: Journal, call: str) -> bool:
 
 
 def _is_long_sleep(record: Record) -> bool:
-    return record.spec.kind == "sleep" and bool(record.state["due"] - record.state["made"] >= _LONG_MS)
+    return record.spec.kind == "sleep" and bool(record.state["due"] - record.state["made"] >= LONG_SLEEP_MS)

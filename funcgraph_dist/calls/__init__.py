@@ -1,1 +1,1 @@
-"""Calls: how a body or a task makes them, waits for them and replays them, and how one attempt of one runs."""
+"""The caller's side of a call: running a user's function, and recording, sending and replaying what it calls."""

@@ -3,31 +3,24 @@
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from funcgraph_dist import async_bridge
+from funcgraph_dist.calls.inherit import Consulting
 from funcgraph_dist.calls.reads import Reads
-from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError, ThreadBusyError
+from funcgraph_dist.calls.router import Router
+from funcgraph_dist.calls.surroundings import Surroundings
 from funcgraph_dist.storage.journal.journal import Journal
-from funcgraph_dist.storage.journal.records import Outcome, pack
-from funcgraph_dist.storage.redis import commands
-from funcgraph_dist.storage.redis.command import Fenced
-from funcgraph_dist.storage.redis.commands import StopReason
-
-if TYPE_CHECKING:
-    from funcgraph_dist.calls.inherit import Consulting
-    from funcgraph_dist.calls.router import Router
-    from funcgraph_dist.calls.scope import Scope
 
 
 class Host(Protocol):
     """What this process does for its authors. `attempts/process.py` provides it."""
 
     @property
-    def router(self) -> "Router": ...
+    def router(self) -> Router: ...
 
     @property
-    def consulting(self) -> "Consulting": ...
+    def consulting(self) -> Consulting: ...
 
     def local_queue(self) -> str:
         """The queue of the calls that run in this process."""
@@ -36,48 +29,41 @@ class Host(Protocol):
         """Have a Celery worker inside this process serve the queue."""
 
 
-def stop_error(reason: StopReason, run_id: str) -> FuncgraphError:
-    """The error for a word by which the scripts refuse a writer."""
-    if reason == "full":
-        return StorageError(
-            "Redis is out of memory (maxmemory), so it took no new work. Nothing that finished is lost. "
-            "Raise the limit or delete threads, then invoke the thread again: with None, if its run had begun."
-        )
-    if reason == "gone":
-        return StorageError(
-            f"Redis has lost run {run_id}, or part of it: it came back empty or behind, or keys were deleted. "
-            "Turn on appendonly so that a restart keeps the data, and run the thread again."
-        )
-    if reason == "superseded":
-        return ThreadBusyError(
-            f"Another process took over run {run_id} while this one's lease had lapsed. Use attach() to follow it."
-        )
-    return RunCancelledError(f"Run {run_id}, or this call of it, was cancelled, replaced by new input, or deleted.")
+class RunningScope(Protocol):
+    """A function that is running under an author. `Scope` is one, and explains each member."""
 
+    is_task: bool
 
-def fail_leg(error: bytes) -> Fenced[object]:
-    """The command that ends a leg with this error payload, and frees its thread."""
-    return commands.close_run(status="failed", outcome=pack(Outcome(error=error)), wait_for_open_calls=False)
+    @property
+    def surroundings(self) -> Surroundings: ...
+
+    def abort(self, error: BaseException, *, withdraw: bool, noticed: bool = False) -> None: ...
+
+    def may_have_branches(self) -> bool: ...
+
+    def open_calls(self) -> list[str]: ...
+
+    def wake(self) -> None: ...
 
 
 class Author:
-    """The author of a fence: a coordinator, or one attempt of a call. Its scopes stop when it is stopped."""
+    """Its scopes stop when it is stopped."""
 
-    name = ""  # of the call that it is an attempt of
+    name = ""  # This names the call that it is an attempt of.
     depth = 0
     has_slot = False
-    is_leaf = False  # whether its pool cannot give up a slot, so that it may not have children
-    may_sleep = False
-    reads: Reads | None = None  # set if a result that is to be cached depends on what it reads
-    extra: dict[str, Any] | None = None  # recorded with a started run; see hooks.describe_call
+    is_leaf = False  # Its pool cannot give up a slot, so it may not call tasks.
+    may_sleep = False  # It may be unwound for a long sleep, and replayed afterwards.
+    reads: Reads | None = None  # This is set if a result that is to be cached depends on what it reads.
+    extra: dict[str, Any] | None = None  # `hooks.describe_call` recorded this with a started run.
 
     def __init__(self, journal: Journal, host: Host) -> None:
         self.journal = journal
         self.host = host
         self.router = host.router
         self.sleeps: list[str] = []  # These are the sleeps that it is unwinding for.
-        self.scopes: set[Scope] = set()
-        self.inner: set[Author] = set()  # of the runs that it has invoked on threads of their own
+        self.scopes: set[RunningScope] = set()
+        self.inner: set[Author] = set()  # These coordinate the runs that it has invoked on threads of their own.
         self.error: BaseException | None = None
         self.router.authors[journal.fence] = self
 
@@ -85,7 +71,14 @@ class Author:
         if names and self.reads:
             self.reads.add(names)
 
+    def restore_secrets(self) -> None:
+        """Redis deletes the config and context of a run that it takes for abandoned, so write them again."""
+        for scope in list(self.scopes):
+            if not scope.is_task:
+                scope.surroundings.put_secrets(self.journal)
+
     def stop(self, error: BaseException, *, withdraw: bool = False) -> None:
+        """With `withdraw`, the calls that its scopes have open are cancelled too."""
         self.error = self.error or error
         for scope in list(self.scopes):
             scope.abort(error, withdraw=withdraw)
@@ -96,6 +89,7 @@ class Author:
         self.router.authors.pop(self.journal.fence, None)
 
     def would_block_loop(self) -> bool:
+        """Whether a wait on this thread would block the loop that a worker's async tasks share."""
         return False
 
     def give_up_slot(self) -> None:
@@ -111,5 +105,5 @@ class Author:
         try:
             yield
         finally:
-            if seated := self.take_slot_back():
-                async_bridge.wait(seated)
+            if slot_back := self.take_slot_back():
+                async_bridge.wait(slot_back)

@@ -1,30 +1,16 @@
-"""The functions that user code calls to reach the run that it is part of."""
+"""The functions that user code, and the layers above, call to reach the run that they are part of."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from funcgraph_dist import async_bridge
+from funcgraph_dist.calls.scope import CURRENT as CURRENT
+from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.calls.scope import find_scope as find_scope
+from funcgraph_dist.futures.future import SyncAsyncFuture
 from funcgraph_dist.types import Config, ContextT, Runtime, Seconds, StreamWriter, to_seconds
 
-if TYPE_CHECKING:
-    from funcgraph_dist.calls.scope import Scope
-    from funcgraph_dist.futures.future import SyncAsyncFuture
 
-CURRENT: ContextVar["Scope | None"] = ContextVar("funcgraph_scope", default=None)
-async_bridge.after_fork(lambda: CURRENT.set(None))  # a forked child is no part of its parent's run
-
-# Set once LangGraph is loaded. It gives the scope of the graph's node that is running here, if no function of ours
-# has been entered since.
-node_scope: "Callable[[], Scope | None] | None" = None
-
-
-def find_scope() -> "Scope | None":
-    return (node_scope and node_scope()) or CURRENT.get()
-
-
-def current_scope(what: str) -> "Scope":
+def current_scope(what: str) -> Scope:
     scope = find_scope()
     if scope is None:
         raise RuntimeError(
@@ -58,10 +44,10 @@ def interrupt(value: Any, *, response_schema: Any = None) -> Any:
     return current_scope("interrupt()").ledger.ask(value, response_schema)
 
 
-def sleep(seconds: Seconds) -> "SyncAsyncFuture[None]":
+def sleep(seconds: Seconds) -> SyncAsyncFuture[None]:
     """A future that completes after that long. The deadline is recorded, so a resumed run waits only for the rest."""
     ledger = current_scope("sleep()").ledger
     # On replay, `deadline - now` is negative once the sleep is over.
-    if ledger.path.replay.unmatched and isinstance(seconds, int | float | timedelta):
+    if ledger.has_unmatched_records() and isinstance(seconds, int | float | timedelta):
         seconds = max(seconds, timedelta()) if isinstance(seconds, timedelta) else max(seconds, 0)
     return ledger.sleep(to_seconds(seconds, "The length of a sleep", zero=True))

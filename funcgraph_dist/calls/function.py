@@ -94,7 +94,7 @@ def _injected(func: Callable[..., Any]) -> dict[str, int]:
     """The parameters to fill in, each with the number of positional arguments that would leave it empty."""
     try:
         parameters = signature_of(func).parameters.values()
-    except ValueError:  # some builtins have no signature
+    except ValueError:  # Some builtins have no signature.
         return {}
     return {
         each.name: sys.maxsize if each.kind is each.KEYWORD_ONLY else index

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from funcgraph_dist.calls.scope import Scope
-
-# Entered around each attempt of a task or a body, in the context that its function runs in.
-around_function: list[Callable[["Scope"], AbstractContextManager[Any]]] = []
-# Asked at each new call for entries to record with it. The attempts of that call find them in `Scope.extra`.
+# Each is given the `Scope` of an attempt of a task or a body. What it returns is entered around the function, in the
+# context that the function runs in.
+around_function: list[Callable[[Any], AbstractContextManager[object]]] = []
+# Each is asked at a new call for entries to record with it. The attempts of that call find them in `Scope.extra`.
 describe_call: list[Callable[[], dict[str, Any]]] = []
-# Given what a function raised; returns it, or a clearer error.
+# Each is given what a function raised, and returns that or a clearer error.
 explain: list[Callable[[BaseException], BaseException]] = []
 
 

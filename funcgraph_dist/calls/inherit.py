@@ -9,7 +9,7 @@ import logging
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from funcgraph_dist import async_bridge, codec
 from funcgraph_dist.calls import policies
@@ -20,11 +20,15 @@ from funcgraph_dist.storage.redis.messages import PolicyAnswered, PolicyAsked
 from funcgraph_dist.storage.redis.partition import Partition
 from funcgraph_dist.types import CachePolicy, RetryPolicy, default_retry_on, to_seconds
 
-if TYPE_CHECKING:
-    from funcgraph_dist.calls.surroundings import Surroundings
-
 logger = logging.getLogger("funcgraph_dist")
-_KEY_FUNC = -1  # in place of a retry policy's index
+_KEY_FUNC = -1  # A question has this in place of a retry policy's index.
+
+
+class Policies(Protocol):
+    """A body's `Surroundings` are one."""
+
+    retry_policy: tuple[RetryPolicy, ...]
+    cache_policy: CachePolicy | None
 
 
 def _name(kind: type) -> str:
@@ -32,9 +36,13 @@ def _name(kind: type) -> str:
 
 
 def describe(retry: tuple[RetryPolicy, ...], cache: CachePolicy | None) -> list[Any]:
-    def retry_on(policy: RetryPolicy) -> Any:
-        classes = policy.error_classes
-        return policy.retry_on is not default_retry_on if classes is None else [_name(each) for each in classes]
+    """The policies as data, for `rebuild`."""
+
+    def retry_on(policy: RetryPolicy) -> list[str] | bool:
+        """The names of the classes to retry, or else whether the body has to be consulted."""
+        if policy.error_classes is None:
+            return policy.retry_on is not default_retry_on
+        return [_name(each) for each in policy.error_classes]
 
     return [
         [
@@ -51,7 +59,7 @@ def rebuild(
     def consult(index: int, data: bytes) -> Any:
         return consulting.ask(run_id, author, pack([run_id, surroundings_id, index, data]))
 
-    def retry_on(index: int, rule: Any) -> Callable[[Exception], bool]:
+    def retry_on(index: int, rule: list[str] | bool) -> Callable[[Exception], bool]:
         if isinstance(rule, list):
             return lambda error: any(_name(kind) in rule for kind in type(error).__mro__)
         return (lambda error: consult(index, codec.dumps_error(error))) if rule else default_retry_on
@@ -67,8 +75,11 @@ def rebuild(
 
 
 class Consulting:
+    """Asks a body's process to apply a policy, and answers when another process asks this one."""
+
     def __init__(self, partition: Partition) -> None:
-        self.bodies: dict[tuple[str, str], Surroundings] = {}  # of the bodies that are running here, by run and id
+        # The key is the run and the scope id of a body that is running here.
+        self.bodies: dict[tuple[str, str], Policies] = {}
         self._partition = partition
         self._tickets: dict[str, Future[bytes]] = {}
         partition.subscribe(PolicyAsked, self._on_question)
@@ -102,20 +113,20 @@ class Consulting:
     def _on_question(self, asked: PolicyAsked) -> None:
         run_id, surroundings_id, index, data = unpack(asked.question)
 
-        def answer(surroundings: "Surroundings") -> None:
-            advice = _advise(surroundings, index, data)
+        def answer(body: Policies) -> None:
+            advice = _advise(body, index, data)
             self._partition.send(commands.answer_policy(asker=asked.asker, ticket=asked.ticket, answer=advice))
 
-        if body := self.bodies.get((run_id, surroundings_id)):  # user code stays off the listener's thread
+        if body := self.bodies.get((run_id, surroundings_id)):  # User code stays off the listener's thread.
             async_bridge.in_thread(lambda: answer(body), "funcgraph-policy")
 
 
-def _advise(surroundings: "Surroundings", index: int, data: bytes) -> bytes:
+def _advise(body: Policies, index: int, data: bytes) -> bytes:
     try:
         if index != _KEY_FUNC:
-            return codec.dumps(policies.applies(surroundings.retry_policy[index], codec.loads(data)))
+            return codec.dumps(policies.applies(body.retry_policy[index], codec.loads(data)))
         args, kwargs = codec.loads(data)
-        assert surroundings.cache_policy and surroundings.cache_policy.key_func
-        return codec.dumps(surroundings.cache_policy.key_func(*args, **kwargs))
+        assert body.cache_policy and body.cache_policy.key_func
+        return codec.dumps(body.cache_policy.key_func(*args, **kwargs))
     except Exception as error:
         return codec.dumps_error(error)

@@ -1,4 +1,4 @@
-"""Writing the events that streams are made from, other than those of calls, which the scripts log themselves."""
+"""Writing the events that streams are made from, other than those of calls, which Redis logs itself."""
 
 import itertools
 from typing import Any
@@ -10,7 +10,7 @@ from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
 
-STORED, STASHED = 1, 2  # msgpack extension codes for a `Value` inside an event
+STORED, STASHED = 1, 2  # These are the msgpack extension codes for a `Value` inside an event.
 
 
 class Log:

@@ -1,22 +1,18 @@
-"""A nested entrypoint runs in its caller's thread or asyncio task, yet is recorded and completes like any call."""
+"""A nested entrypoint runs in its caller's thread or asyncio task, yet its outcome is recorded like any call's."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
 
 from funcgraph_dist import async_bridge, codec
+from funcgraph_dist.calls.caller import Caller
 from funcgraph_dist.errors import SerializationError
-from funcgraph_dist.futures.future import Call, Nested, SyncAsyncFuture
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.storage.journal import records
+from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.redis import commands
-
-if TYPE_CHECKING:
-    from funcgraph_dist.calls.ledger import Ledger
-    from funcgraph_dist.calls.scope import Scope
+from funcgraph_dist.storage.redis.command import Fenced
 
 
-def refuse_to_block(caller: "Scope | None") -> None:
+def refuse_to_block(caller: Caller | None) -> None:
     """A worker's async tasks share one loop, so those of a nested entrypoint could not run while it was blocked."""
     if caller and caller.author.would_block_loop() and not async_bridge.on_loop():
         raise asyncio.InvalidStateError(
@@ -24,38 +20,17 @@ def refuse_to_block(caller: "Scope | None") -> None:
         )
 
 
-def nest(ledger: "Ledger", identity: str, data: bytes, run: Callable[[str, bool], Any]) -> Any:
-    """`run` is given the name of its record, and whether it has run before."""
-    journal, completions = ledger.scope.journal, ledger.completions
-    refuse_to_block(ledger.scope)
-    name, spec, record = ledger.enter("nested", identity, data)
-    future: SyncAsyncFuture[Any] = SyncAsyncFuture(ledger, Call(records.short_name(identity), Nested()))
-    future.bind(name, spec.branch)
-    if not (record and ledger.give_recorded(future, record)):
-        outcome: tuple[Literal["done", "failed", "paused"], bytes]
-        with completions.working():
-            try:
-                future.keep(value := run(name, record is not None), None)
-            except asyncio.CancelledError:
-                future.cancel()
-                raise
-            except (Exception, Paused) as error:
-                if ledger.scope.error or (isinstance(error, Paused) and not error.questions):
-                    raise
-                future.keep(None, error)
-                if isinstance(error, Paused):
-                    outcome = "paused", records.pack(error.questions)
-                else:
-                    outcome = "failed", journal.stow(codec.dumps_error(error))
-            else:
-                try:
-                    outcome = "done", journal.stow(codec.dumps(value))
-                except SerializationError:  # allowed without a checkpointer
-                    return value
-            ledger.open[future.call.n] = future
-            journal.write(commands.settle_nested(name=name, status=outcome[0], payload=outcome[1]))
-    if async_bridge.on_loop():
-        return async_bridge.await_(future)
-    if completions.loop:
-        completions.release_out_of_turn(future)
-    return future.result()
+def settle_with_value(journal: Journal, name: str, value: object) -> Fenced[object] | None:
+    """The command that records the value. There is none if it cannot be encoded, which only a checkpointer forbids."""
+    try:
+        payload = journal.stow(codec.dumps(value))
+    except SerializationError:
+        return None
+    return commands.settle_nested(name=name, status="done", payload=payload)
+
+
+def settle_with_error(journal: Journal, name: str, error: BaseException) -> Fenced[object]:
+    """The command that records the error, or the questions of a pause."""
+    if isinstance(error, Paused):
+        return commands.settle_nested(name=name, status="paused", payload=records.pack(error.questions))
+    return commands.settle_nested(name=name, status="failed", payload=journal.stow(codec.dumps_error(error)))

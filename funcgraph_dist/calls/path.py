@@ -3,138 +3,166 @@
 import asyncio
 import hashlib
 import sys
-from typing import TYPE_CHECKING
 
 from funcgraph_dist.calls import hooks
-from funcgraph_dist.calls.branches import Branch, Branches, has_racers
+from funcgraph_dist.calls.branches import Branches, LiveBranch, has_racers
+from funcgraph_dist.calls.caller import Caller
 from funcgraph_dist.calls.questions import Questions
 from funcgraph_dist.errors import ReplayError
-from funcgraph_dist.futures import pausing
 from funcgraph_dist.futures.completions import Completions
-from funcgraph_dist.replay.history import Notes
-from funcgraph_dist.replay.matcher import Replay
-from funcgraph_dist.replay.missed_waits import Barriers
+from funcgraph_dist.futures.pausing import Paused, is_pause
+from funcgraph_dist.replay.history import History
+from funcgraph_dist.replay.matcher import Matcher
+from funcgraph_dist.replay.missed_waits import MissedWaits
+from funcgraph_dist.replay.views import in_order
 from funcgraph_dist.storage.blobs.payloads import payload_of
-from funcgraph_dist.storage.journal import records
+from funcgraph_dist.storage.journal import fields, records
+from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Kind, Record, Spec
 from funcgraph_dist.storage.redis import commands
-
-if TYPE_CHECKING:
-    from funcgraph_dist.calls.ledger import Ledger
 
 
 class Path:
     """Its methods are called under the lock of the caller's `Completions`."""
 
-    def __init__(self, ledger: "Ledger", past: list[Record], length: int) -> None:
-        self._scope = scope = ledger.scope
-        self._journal = scope.journal
-        self.length = length
-        self.notes = Notes(past)
-        self.questions = Questions(scope.journal, past)
-        self.replay = Replay(scope, past, self.notes, self.questions)
-        self._barriers = Barriers(self.notes.barriers)
-        self.completions = Completions(ledger, scope.loop, self._barriers)
-        self.branches = Branches()
+    def __init__(
+        self,
+        caller: Caller,
+        journal: Journal,
+        length: int,
+        *,
+        history: History,
+        matcher: Matcher,
+        missed_waits: MissedWaits,
+        questions: Questions,
+        branches: Branches,
+        completions: Completions,
+    ) -> None:
+        self.length = length  # The caller has this many records.
+        self._caller = caller
+        self._journal = journal
+        self._history = history
+        self._matcher = matcher
+        self._missed_waits = missed_waits
+        self._questions = questions
+        self._branches = branches
+        self._completions = completions
 
     def find(
         self, kind: Kind, identity: str, args: list[bytes], kwargs: dict[str, bytes]
     ) -> tuple[Spec, list[bytes], Record | None]:
         """What the caller asks for, its encoded arguments with keywords sorted, and its record unless it is new."""
-        scope, completions, replay = self._scope, self.completions, self.replay
-        scope.check()
-        # A `finally` block that a pause passes through, or has cancelled, runs again, for real, after the resume.
-        if (handling := sys.exception()) is not None and (
-            pausing.is_pause(handling) or (completions.unwinding and isinstance(handling, asyncio.CancelledError))
-        ):
-            if pausing.is_pause(handling):
-                completions.hand_pause()
-            raise handling
-        if completions.holds.applies():
-            completions.hand_pause()
-            raise pausing.Paused(self.questions.pending.values())
-        scope.progress()
-        payloads = [payload_of(data) for data in args]
-        named = {name: payload_of(data) for name, data in kwargs.items()}
-        digest = hashlib.sha256(records.pack([payloads, sorted(named.items())])).digest()[:16]
-        values = [*args, *(kwargs[name] for name in sorted(kwargs))] if kwargs else args
-        branch = self.branches.current()
-        if self._barriers.doubts:
-            self._barriers.confirm(branch.number)
-        if self._barriers.new and (handling is None or isinstance(handling, TimeoutError)):
-            self._barriers.detach(branch.number)
-        if handling is not None:
-            self._blame_miss(handling)
-        self._barriers.missed = None
-        where = branch.number, branch.position, b"", scope.surroundings.id
-        spec = Spec(kind, identity, digest, *where, payloads, named, origin=branch.origin, after=completions.latest)
-        if branch.place and not branch.position:
-            spec = spec._replace(extra={"place": branch.place})
-        record = None
-        if replay.unmatched or replay.lent:
-            news = self.questions.has_news and scope.loop is not None
-            try:
-                behind, in_order = not completions.is_empty(), lambda: self._starts_in_order(branch)
-                record = replay.match(spec, values, branch, news=news, behind=behind, in_order=in_order)
-            except ReplayError as error:
-                scope.abort(error, withdraw=False, noticed=True)
-                raise
+        handling = sys.exception()
+        self._caller.check()
+        self._refuse_during_pause(handling)
+        self._caller.progress()
+        branch = self._branches.current()
+        missed = self._missed_waits.branch_goes_on(branch.number, handling)
+        if handling is not None and missed is not None:
+            self._history.add_timeouts(handling, missed)
+        spec = self._describe(kind, identity, args, kwargs, branch)
+        values = in_order(args, kwargs)
+        matcher = self._matcher
+        record = self._match(spec, values, branch) if matcher.unmatched or matcher.lent else None
         if branch.number < 0:
-            replay.number(branch)
+            matcher.number(branch)
         if spec.branch < 0:
             spec = spec._replace(branch=branch.number)
-        self.branches.advance(branch)
+        self._branches.advance(branch)
         if record:
-            self.notes.add_step(record.name)
+            self._history.add_step(record.name)
         return spec, values, record
 
-    def _starts_in_order(self, branch: Branch) -> bool:
-        owner, completions = branch.owner(), self.completions
-        if branch.is_callback or owner is self._scope.main:
+    def _refuse_during_pause(self, handling: BaseException | None) -> None:
+        completions = self._completions
+        # A `finally` block that a pause passes through, or has cancelled, runs again, for real, after the resume.
+        if handling is not None:
+            if is_pause(handling):
+                completions.hand_pause()
+                raise handling
+            if completions.is_cancelled_by_pause(handling):
+                raise handling
+        if completions.is_held():
+            completions.hand_pause()
+            raise Paused(self._questions.pending.values())
+
+    def _describe(
+        self, kind: Kind, identity: str, args: list[bytes], kwargs: dict[str, bytes], branch: LiveBranch
+    ) -> Spec:
+        positional = [payload_of(data) for data in args]
+        named = {name: payload_of(data) for name, data in kwargs.items()}
+        digest = hashlib.sha256(records.pack([positional, sorted(named.items())])).digest()[:16]
+        return Spec(
+            kind,
+            identity,
+            digest,
+            branch.number,
+            branch.position,
+            surroundings=self._caller.surroundings.id,
+            args=positional,
+            kwargs=named,
+            extra={"place": branch.place} if branch.place and not branch.position else None,
+            origin=branch.origin,
+            after=self._completions.latest,
+        )
+
+    def _match(self, spec: Spec, values: list[bytes], branch: LiveBranch) -> Record | None:
+        try:
+            return self._matcher.match(
+                spec,
+                values,
+                branch,
+                has_new_answer=self._questions.has_new_answer,
+                others_are_behind=not self._completions.is_empty(),
+                starts_in_order=lambda: self._starts_in_order(branch),
+            )
+        except ReplayError as error:
+            self._caller.halt(error)
+            raise
+
+    def _starts_in_order(self, branch: LiveBranch) -> bool:
+        here = branch.runs_in()
+        if branch.is_callback or here is self._caller.main:
             return True
-        if isinstance(owner, asyncio.Task):
-            return completions.is_releasing() or not has_racers(owner)
-        return completions.on_own_loop()  # a callback there
+        if isinstance(here, asyncio.Task):
+            return self._completions.is_releasing() or not has_racers(here)
+        return self._completions.on_own_loop()  # On the loop and in no task, it is one of the loop's callbacks.
 
     def extend(self, spec: Spec, values: list[bytes]) -> tuple[str, bytes]:
-        """Make room for a new record. Returns its name and its content, for the caller of this to write."""
-        self.go_on()
-        payloads = [*spec.args, *(spec.kwargs[name] for name in sorted(spec.kwargs))] if spec.kwargs else spec.args
-        for payload, data in zip(payloads, values, strict=True):
+        """Make room for a new record. Returns its name and its content, which the ledger then writes."""
+        self._go_on()
+        for payload, data in zip(in_order(spec.args, spec.kwargs), values, strict=True):
             self._journal.store(payload, data)
         if hooks.describe_call:
-            spec = spec._replace(extra={**(spec.extra or {}), **hooks.call_extra()} or None)
-        self.notes.add_step(name := self._next_name())
+            extra = {**(spec.extra or {}), **hooks.call_extra()}
+            spec = spec._replace(extra=extra or None)
+        name = self._next_name()
+        self._history.add_step(name)
         return name, records.pack(spec)
 
     def _next_name(self) -> str:
         self.length += 1
-        return f"{self._scope.id}.{self.length - 1}"
+        return fields.record(self._caller.id, self.length - 1)
 
-    def _blame_miss(self, error: BaseException) -> None:
-        """A `TimeoutError` is taken for the caller's latest miss only if it has made no call since."""
-        if self._barriers.missed is not None:
-            for each in pausing.chain(error):
-                if isinstance(each, TimeoutError):
-                    self.notes.add_timeout(each, self._barriers.missed)
-
-    def go_on(self) -> None:
+    def _go_on(self) -> None:
         """The caller is acting on what it has seen, so that becomes part of its path."""
-        note = self.notes.next
-        if self._barriers.new:
-            note["barriers"] = self._barriers.take_new()
-        if note:
-            self._journal.write(
-                commands.append_record(name=self._next_name(), spec=records.pack(Spec("note", "", extra=note)))
-            )
-            note.clear()
-        self.questions.mark_used()
+        if self._missed_waits.new:
+            self._history.add_missed_waits(self._missed_waits.take_new())
+        if note := self._history.take_note():
+            self._journal.write(commands.append_record(name=self._next_name(), spec=records.pack(note)))
+        self._questions.mark_used()
+
+    def may_leave_past(self) -> None:
+        """From here on the caller may differ from its records, and is not to be refused for that."""
+        self._history.mark_stale(self._matcher.unmatched)
 
     def end(self, error: BaseException | None = None) -> None:
-        if self._scope.retrying:  # if it took another path, a resume must not trip over the failed try's calls
-            self.notes.mark_stale(self.replay.unmatched)
+        if self._caller.retrying:  # If it took another path, a resume must not trip over the failed try's calls.
+            self.may_leave_past()
         if error is not None:
-            self._blame_miss(error)
-            self.notes.rewind(error)
-            self._barriers.new.clear()
-        self.go_on()
+            # A `TimeoutError` is taken for the caller's latest miss only if it has made no call since.
+            if (missed := self._missed_waits.latest) is not None:
+                self._history.add_timeouts(error, missed)
+            self._history.rewind(error)
+            self._missed_waits.new.clear()
+        self._go_on()

@@ -8,17 +8,17 @@ from typing import Any
 from funcgraph_dist import codec
 from funcgraph_dist.errors import ReplayError, RunCancelledError, SerializationError, StorageError
 from funcgraph_dist.storage.cache import entry_name
-from funcgraph_dist.types import CachePolicy, RetryPolicy, to_seconds
+from funcgraph_dist.types import CachePolicy, RetryPolicy, Seconds, to_seconds
 
 # These say that the journal cannot be trusted or written. No caller may catch one and go on, and none is retried.
 FATAL = (ReplayError, StorageError)
 
 BY_ARGUMENTS = CachePolicy()
 
-_jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+_jitter = random.SystemRandom()  # This leaves the user's seeded generator alone.
 
 
-def expect(value: Any, kind: type, option: str) -> None:
+def expect(value: object, kind: type, option: str) -> None:
     """Refuse an option of the wrong type, and say so plainly when it is LangGraph's class of the same name."""
     if value is None or isinstance(value, kind):
         return
@@ -90,4 +90,9 @@ def cache_entry(policy: CachePolicy, owner: str, args: Sequence[Any], kwargs: di
         if not isinstance(chosen, str | bytes):
             raise TypeError(f"The key_func for '{name}' returned a {type(chosen).__name__}. Return a str or bytes.")
         key = codec.dumps(chosen.encode(errors="surrogatepass") if isinstance(chosen, str) else chosen)
-    return entry_name(owner, key), 0 if policy.ttl is None else max(1, round(to_seconds(policy.ttl, "ttl") * 1000))
+    return entry_name(owner, key), 0 if policy.ttl is None else milliseconds(policy.ttl, "ttl")
+
+
+def milliseconds(length: Seconds, option: str) -> int:
+    """A length for Redis, where 0 would mean that there is none."""
+    return max(1, round(to_seconds(length, option) * 1000))

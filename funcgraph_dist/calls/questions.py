@@ -5,6 +5,7 @@ from typing import Any
 from funcgraph_dist import codec
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.storage.blobs.payloads import encode
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Question, Record, question_id, unpack_questions
 
@@ -12,14 +13,14 @@ from funcgraph_dist.storage.journal.records import Question, Record, question_id
 class Questions:
     def __init__(self, journal: Journal, past: list[Record]) -> None:
         self.pending: dict[str, Question] = {}
-        self.has_news = False  # whether the caller has been given an answer for the first time
+        self.has_new_answer = False  # The caller has been given an answer for the first time.
         self._journal = journal
         self._unmarked: list[str] = []
         ids = [question_id(journal.run_id, record.name) for record in past if record.spec.kind == "question"]
         for record in past:
             if record.state.get("status") == "paused":
                 ids += (question.id for question in unpack_questions(record.outcome))
-        values = journal.get([f"{id}:{field}" for id in ids for field in ("answer", "used")])
+        values = journal.get([field for id in ids for field in (fields.answer(id), fields.answer_used(id))])
         self._answers = {id: answer for id, answer in zip(ids, values[::2], strict=True) if answer}
         self._used = {id for id, used in zip(ids, values[1::2], strict=True) if used}
 
@@ -33,9 +34,11 @@ class Questions:
 
     def answer(self, name: str, value: bytes, schema: Any) -> Any:
         """The answer to the question with this record. Raises `Paused` if it has none that fits."""
-        id, refusal, adapter = question_id(self._journal.run_id, name), b"", None
+        id = question_id(self._journal.run_id, name)
+        refusal = b""
+        adapter = None
         if schema is not None and not isinstance(schema, dict):
-            from pydantic import TypeAdapter  # optional: only a schema given as a type needs it
+            from pydantic import TypeAdapter  # It is optional, and only a schema given as a type needs it.
 
             adapter = TypeAdapter(schema)
         if payload := self._answers.get(id):
@@ -44,12 +47,12 @@ class Questions:
                 answer = adapter.validate_python(answer) if adapter else answer
             except ValueError as error:
                 # The question is asked again, and whoever gave this answer gets the error.
-                self._journal.delete(f"{id}:answer")
+                self._journal.delete(fields.answer(id))
                 refusal = codec.dumps_error(error)
             else:
                 if id not in self._used:
                     self._unmarked.append(id)
-                    self.has_news = True
+                    self.has_new_answer = True
                 return answer
         published = encode(adapter.json_schema() if adapter else schema, "the response_schema of an interrupt")
         raise Paused([Question(id, value, published, refusal)])
@@ -57,4 +60,4 @@ class Questions:
     def mark_used(self) -> None:
         """A `ReplayError` takes back only the answers that nobody has acted on."""
         while self._unmarked:
-            self._journal.put(f"{self._unmarked.pop()}:used", 1)
+            self._journal.put(fields.answer_used(self._unmarked.pop()), 1)

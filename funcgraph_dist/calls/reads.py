@@ -4,11 +4,10 @@ Its result is reused only for callers whose surroundings are equal in those. Red
 """
 
 import hashlib
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-from funcgraph_dist import codec
+from funcgraph_dist import codec, cpython
 from funcgraph_dist.calls import secrets
 from funcgraph_dist.calls.secrets import Guarded, Unavailable
 from funcgraph_dist.storage.journal.journal import Journal
@@ -37,7 +36,7 @@ THREAD = name_of(CONF, "thread_id")
 
 
 def digests(sealed: bytes, previous: bytes | None, salt: str = "") -> dict[str, str]:
-    """The digest of each surrounding, by its name.
+    """The digest of each part of the surroundings, by its name.
 
     A client, or anything else that cannot be encoded, cannot be compared either. A worker never sees it, but code in
     this process does, so for that the `salt` makes it unlike any other.
@@ -60,7 +59,7 @@ def digests(sealed: bytes, previous: bytes | None, salt: str = "") -> dict[str, 
 
 
 class Reads:
-    """Those of one attempt, or of a leg's body."""
+    """What one attempt, or a leg's body, has read."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -83,8 +82,8 @@ class Reads:
 
     def add_for_caller(self, *names: str) -> None:
         """For a method that user code may have called. It counts unless that method's caller is plumbing."""
-        reader = sys._getframe(2)
-        while reader.f_back and reader.f_globals.get("__name__") == "dataclasses":  # as in `replace(runtime)`
+        reader = cpython.frame_above(2)
+        while reader.f_back and reader.f_globals.get("__name__") == "dataclasses":  # `replace(runtime)` does this.
             reader = reader.f_back
         if not reader.f_globals.get("__name__", "").startswith(_PLUMBING):
             self.add(names)

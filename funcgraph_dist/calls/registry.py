@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from funcgraph_dist.calls.function import Function
 
@@ -16,15 +16,18 @@ class Runnable(Protocol):
 
 class _Entry(NamedTuple):
     runnable: Runnable
-    options: Any
-    loading: Any
+    options: object
+    loading: object  # This is the spec of the module that declared it.
 
 
 _entries: dict[tuple[str, str], _Entry] = {}
-ambiguous: set[str] = set()  # entrypoints that were declared twice, differently
-_current: dict[str, str] = {}  # by each identity that is declared here, and each alias: the identity that it stands for
-on_register: list[Callable[[str, str], None]] = []  # each is given a kind, and a name that jobs of that kind may have
-importing: ContextVar[str] = ContextVar("funcgraph_importing", default="")  # the module that a worker is loading
+ambiguous: set[str] = set()  # These entrypoints were declared twice, differently.
+# This maps each identity that is declared here, and each alias, to the identity that it stands for.
+_current: dict[str, str] = {}
+# Each of these is given a kind of job, and a name that such jobs may have.
+on_register: list[Callable[[str, str], None]] = []
+# This is the module that a worker is loading.
+importing: ContextVar[str] = ContextVar("funcgraph_importing", default="")
 
 
 def refuse_while_importing(flow: str) -> None:
@@ -61,7 +64,7 @@ def is_missing(identity: str) -> bool:
     return identity not in _current and "." in identity.partition(":")[0] and not identity.endswith(".stream")
 
 
-def register(kind: str, runnable: Runnable, options: Any) -> None:
+def register(kind: str, runnable: Runnable, options: object) -> None:
     """`kind` is that of the jobs that it runs: "call" for a task and "run" for an entrypoint."""
     function = runnable.function
     if not function.importable:

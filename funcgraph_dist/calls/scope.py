@@ -5,49 +5,77 @@ import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from funcgraph_dist import async_bridge
-from funcgraph_dist.calls import branches, hooks
+from funcgraph_dist.calls import hooks, policies, timeouts
 from funcgraph_dist.calls.author import Author
-from funcgraph_dist.calls.context import CURRENT, find_scope
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.ledger import Ledger
+from funcgraph_dist.calls.queueing import TaskOptions
 from funcgraph_dist.calls.reads import CONTEXT, PREVIOUS, THREAD
 from funcgraph_dist.calls.surroundings import Surroundings
-from funcgraph_dist.errors import NodeTimeoutError, RunCancelledError, StorageError
+from funcgraph_dist.errors import FuncgraphError, NodeTimeoutError, RunCancelledError, StorageError
+from funcgraph_dist.futures.future import SyncAsyncFuture
 from funcgraph_dist.futures.pausing import Paused, without_pauses
+from funcgraph_dist.futures.roles import CALLER
 from funcgraph_dist.replay.message_ids import MessageIds
 from funcgraph_dist.storage.blobs.payloads import INLINE_BYTES
 from funcgraph_dist.storage.journal.records import Record
 from funcgraph_dist.storage.journal.value import Value
-from funcgraph_dist.types import CONF, CONFIG_KEY_CALL, CONFIG_KEY_RUNTIME, Config, Deferred, ExecutionInfo, Runtime
+from funcgraph_dist.types import (
+    CONF,
+    CONFIG_KEY_CALL,
+    CONFIG_KEY_RUNTIME,
+    Config,
+    Deferred,
+    ExecutionInfo,
+    RetryPolicy,
+    Runtime,
+    TimeoutPolicy,
+)
 
 _RUNTIME_FIELDS = {"writer": "stream_writer", "store": "store", "previous": "previous"}
 _NO_HOOKS = contextlib.nullcontext()
 _MOST_BACKLOG = 20_000
 
+# This is the scope whose function is running in a context.
+CURRENT = cast("contextvars.ContextVar[Scope | None]", CALLER)
+async_bridge.after_fork(lambda: CURRENT.set(None))  # A forked child is no part of its parent's run.
+
+_find_node_scope: "Callable[[], Scope | None] | None" = None
+
+
+def find_nodes_with(find: "Callable[[], Scope | None]") -> None:
+    """`find` gives the scope of the LangGraph node that is running here, unless a function of ours is inside it."""
+    global _find_node_scope
+    _find_node_scope = find
+
+
+def find_scope() -> "Scope | None":
+    return (_find_node_scope and _find_node_scope()) or CURRENT.get()
+
 
 class Scope:
     """Most tasks need neither their surroundings, nor a config, nor a ledger, so each is made at its first use."""
 
-    loop: asyncio.AbstractEventLoop | None = None
-    error: BaseException | None = None  # once set, the function can make no call and wait for none
-    retrying = False  # whether the attempt before this one raised
-    may_write: Callable[[], bool] = staticmethod(lambda: True)  # asked for each custom chunk
+    loop: asyncio.AbstractEventLoop | None = None  # An async function runs on this.
+    error: BaseException | None = None  # Once this is set, the function can make no call and wait for none.
     is_task = False
-    replays = False  # whether it may have run before
-    extra: dict[str, Any] | None = None  # see `hooks.describe_call`
     attempt = 1
-    first_time: float | None = None
-    main: object = None  # the thread or asyncio task that the function itself runs in
-    main_context: contextvars.Context | None = None  # that asyncio task's
+    first_time: float | None = None  # This is when the first attempt began.
+    retrying = False  # The attempt before this one raised.
+    replays = False  # The function may have run before.
+    can_unwind = True  # The function can be left for a long sleep, and run again afterwards.
+    may_write: Callable[[], bool] = staticmethod(lambda: True)  # This is asked before each custom chunk.
+    extra: dict[str, Any] | None = None  # `hooks.describe_call` recorded this with the call.
+    main: object = None  # The function itself runs in this thread or asyncio task.
+    main_context: contextvars.Context | None = None  # This is the context of that asyncio task.
     _ledger: Ledger | None = None
-    _past: tuple[list[Record], int] = ([], 0)
-    _noticed = False
-    _progressed = 0.0
-    _written = 0
+    _noticed = False  # The function has been told of `error`, so it ends with that whatever it does next.
+    _last_progress = 0.0
+    _chunks_written = 0
 
     def __init__(
         self,
@@ -72,20 +100,19 @@ class Scope:
     @property
     def path(self) -> tuple[str, ...]:
         """The namespace of what this function starts."""
-        return (
-            *self.surroundings.ns,
-            f"{self.surroundings.node}:{self.surroundings.id}",
-            *([f"{self.name}:{self.task_id}"] * self.is_task),
-        )
+        surroundings = self.surroundings
+        node = (*surroundings.ns, f"{surroundings.node}:{surroundings.id}")
+        return (*node, f"{self.name}:{self.task_id}") if self.is_task else node
 
     @property
     def ledger(self) -> Ledger:
-        if self._ledger is None:
-            ledger = Ledger(self, *self._past)
-            self._ledger = self.__dict__.setdefault("_ledger", ledger)  # two threads may make their first call at once
-            self._ledger.register()
-            self._past = ([], 0)
-        return self._ledger
+        return self._ledger or self.open_ledger([], 0)
+
+    def open_ledger(self, past: list[Record], length: int) -> Ledger:
+        # Two threads may make their first call at once, and both must get the same ledger.
+        ledger: Ledger = vars(self).setdefault("_ledger", Ledger(self, past, length))
+        ledger.listen()
+        return ledger
 
     @functools.cached_property
     def message_ids(self) -> MessageIds:
@@ -94,17 +121,16 @@ class Scope:
     @functools.cached_property
     def runtime(self) -> Runtime[Any]:
         surroundings = self.surroundings
-        context, previous = surroundings.context, surroundings.previous and Deferred(surroundings.previous.get)
+        context = surroundings.context
+        previous = surroundings.previous and Deferred(surroundings.previous.get)
         thread_id: Any = surroundings.thread_id
         if reads := self.author.reads:
             context = reads.on_use(CONTEXT, lambda: surroundings.context)
             thread_id = reads.on_use(THREAD, lambda: surroundings.thread_id)
-            if (
-                previous or not surroundings.ns
-            ):  # A nested entrypoint has a `previous` of its own on the thread, or none.
-                previous = reads.on_use(
-                    THREAD if surroundings.ns else PREVIOUS, previous.read if previous else lambda: None
-                )
+            if not surroundings.ns:
+                previous = reads.on_use(PREVIOUS, previous.read if previous else lambda: None)
+            elif previous:  # A nested entrypoint has a `previous` of its own on the thread, or none.
+                previous = reads.on_use(THREAD, previous.read)
         info = ExecutionInfo(
             surroundings.checkpoint_id,
             "|".join(self.path),
@@ -136,13 +162,13 @@ class Scope:
         return self.author.reads.watch(config) if self.author.reads else config
 
     @property
-    def runner(self) -> Callable[..., Any]:
+    def runner(self) -> Callable[..., SyncAsyncFuture[Any]]:
         """`config[CONF][CONFIG_KEY_CALL]`, without building a config that nobody has asked for."""
         return self.config[CONF][CONFIG_KEY_CALL] if "config" in self.__dict__ else self.call
 
-    def call(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, task: TaskOptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SyncAsyncFuture[Any]:
         if task.function.injected:
-            own = {name: vars(self).get(name) for name in ("config", "runtime")}  # if they have been made
+            own = {name: vars(self).get(name) for name in ("config", "runtime")}  # They may not have been made.
             own |= {"store": self.surroundings.store, "writer": self.write}
             args, kwargs = task.function.without_injected(args, kwargs, own)
         return self.ledger.call(task, args, kwargs)
@@ -153,17 +179,18 @@ class Scope:
             self.check()
         surroundings = self.surroundings
         if surroundings.log and (mode != "custom" or self.may_write()):
-            self._written += 1
+            self._chunks_written += 1
             value = Value(chunk, f"a chunk written by '{self.name}'", INLINE_BYTES)
-            place = self.author.name if self.is_task else self.id, self._written
+            place = self.author.name if self.is_task else self.id, self._chunks_written
             surroundings.log.emit(self.journal, mode, surroundings.ns, value, place=place)
             if self.journal.partition.outbox.backlog() > _MOST_BACKLOG:
                 self.journal.partition.flush()
 
     def heartbeat(self) -> None:
-        self._progressed = time.monotonic()
+        self._last_progress = time.monotonic()
 
     def progress(self) -> None:
+        """The function has made a call, seen an outcome or written a chunk, which may count as a heartbeat."""
         if (timeout := self.function.timeout) and timeout.refresh_on == "auto":
             self.heartbeat()
 
@@ -173,6 +200,7 @@ class Scope:
         return self.error is not None
 
     def check(self, *, notice: bool = True) -> None:
+        """Raise if the function has been stopped. `notice` says that the error is going to reach it."""
         if self.error is not None:
             self._noticed |= notice
             raise self.error
@@ -182,13 +210,18 @@ class Scope:
         if self.error is not None:
             return
         self.error, self._noticed = error, noticed
-        if ledger := self._ledger:
-            with ledger.completions.lock:
-                if withdraw:
-                    ledger.withdraw(running_too=True)
-            ledger.completions.wake()
+        if self._ledger:
+            self._ledger.stop(withdraw=withdraw)
         if self.loop:
             async_bridge.call_on(self.loop, self._cancel_main)
+
+    def halt(self, error: BaseException) -> None:
+        """Stop the function so that it ends with this error even if it catches it. Its calls go on."""
+        self.abort(error, withdraw=False, noticed=True)
+
+    def adapt_pause(self, pause: Paused) -> Paused:
+        """The form in which a pause is raised in the function."""
+        return pause
 
     def _cancel_main(self) -> None:
         if isinstance(self.main, asyncio.Task) and self.main.cancel():
@@ -196,17 +229,34 @@ class Scope:
 
     def open_calls(self) -> list[str]:
         """The names of the calls that it has made and that have no outcome yet, sleeps apart."""
-        return [f"{self.id}.{n}" for n in list(self._ledger.open)] if self._ledger else []
+        return self._ledger.open_calls() if self._ledger else []
+
+    def may_have_branches(self) -> bool:
+        return self.loop is not None or (self._ledger is not None and self._ledger.has_branches())
 
     def wake(self) -> None:
         """Have its waits look again at what they are waiting for."""
         if self._ledger:
-            self._ledger.completions.wake()
+            self._ledger.wake()
 
     def give_up_queued(self) -> None:
         """The function has failed for good. Its calls that are running go on to record what they have cost."""
         if self._ledger:
-            self._ledger.withdraw(running_too=False)
+            self._ledger.withdraw_queued()
+
+    def retry_or_give_up(self, error: BaseException, own_policy: Sequence[RetryPolicy] = ()) -> float | None:
+        """The function has raised. Returns the seconds until its next attempt, or None if it has failed for good.
+
+        A task without a policy of its own has that of its entrypoint.
+        """
+        delay = None
+        if not self.author.error:
+            # If the run is over, its surroundings are gone, and its policies with them.
+            with contextlib.suppress(FuncgraphError):
+                delay = policies.retry_delay(own_policy or self.surroundings.retry_policy, error, self.attempt)
+        if delay is None:
+            self.give_up_queued()
+        return delay
 
     def run(self, args: list[Any], kwargs: dict[str, Any], *, replay: bool) -> Any:
         """Run the function to its end. Raises `Paused` if it, or a call below it, has an unanswered question."""
@@ -219,11 +269,12 @@ class Scope:
             if self.author.error:
                 raise self.author.error
             if not self.is_task and (caller := find_scope()) and caller.author is self.author:
-                caller.check(notice=False)  # it may have ended while this nested entrypoint waited to be retried
+                caller.check(notice=False)  # It may have ended while this nested entrypoint waited to be retried.
             if replay:
-                self._past = self.journal.scope(self.id)
-                if self._past[1]:
-                    self.ledger  # noqa: B018 (reads Redis, which must not happen later, inside async user code)
+                # Opening a ledger with a past reads Redis, which must not happen later, inside async user code.
+                past, length = self.journal.scope(self.id)
+                if length:
+                    self.open_ledger(past, length)
             return self._conclude(*self._invoke(args, kwargs))
         finally:
             self.close()
@@ -235,7 +286,7 @@ class Scope:
         self.error = self.error or RuntimeError(f"'{self.name}' has ended, so this branch of it cannot go on.")
         if self._ledger:
             self._ledger.close(self.error)
-            if self._ledger.completions.in_callbacks:  # it failed with a nested entrypoint still running
+            if self._ledger.has_active_helpers():  # It failed with a nested entrypoint still running.
                 self.abort_nested(self.path, RunCancelledError(f"'{self.name}', which invoked this, has ended."))
 
     def abort_nested(self, ns: tuple[str, ...], error: BaseException, *, withdraw: bool = False) -> None:
@@ -250,22 +301,26 @@ class Scope:
         future = async_bridge.in_thread(body, f"funcgraph-{self.name}")
         try:
             async_bridge.wait(future)
-        except BaseException as error:  # Ctrl-C, or the caller was cancelled
+        except BaseException as error:  # This is Ctrl-C, or the caller was cancelled.
             self.abort(error, withdraw=True, noticed=True)
             raise
         return future.result()
 
+    def _injected(self, name: str) -> object:
+        if name in _RUNTIME_FIELDS:
+            return getattr(self.runtime, _RUNTIME_FIELDS[name])
+        return self.config if name == "config" else self.runtime
+
     def _invoke(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, BaseException | None]:
+        """What the function returned, and what it raised."""
         for name, index in self.function.injected.items():
             if name not in kwargs and len(args) <= index:
-                kwargs[name] = (
-                    getattr(self.runtime, _RUNTIME_FIELDS[name]) if name in _RUNTIME_FIELDS else getattr(self, name)
-                )
+                kwargs[name] = self._injected(name)
         context = contextvars.copy_context()
         context.run(CURRENT.set, self)
         try:
             if self.loop is None:
-                self.main = branches.owner()
+                self.main = async_bridge.task_or_thread()
                 return context.run(self._call_function, args, kwargs), None
             self.main_context = context
             self.main = main = self.loop.create_task(self._await_function(args, kwargs), context=context)
@@ -285,54 +340,54 @@ class Scope:
             return self.function.func(*args, **kwargs)
 
     async def _await_function(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, BaseException | None]:
-        watchdog = self.function.timeout and asyncio.create_task(self._enforce_timeout())
+        timeout = self.function.timeout
+        watchdog = timeout and asyncio.create_task(self._enforce(timeout))
         try:
             self.check()
             with self._hooks() if hooks.around_function else _NO_HOOKS:
                 return await self.function.func(*args, **kwargs), None
-        except BaseException as error:  # SystemExit would otherwise stop the loop, which other tasks share
+        except BaseException as error:  # SystemExit would otherwise stop the loop, which other tasks share.
             return None, error
         finally:
             if watchdog:
                 watchdog.cancel()
 
-    async def _enforce_timeout(self) -> None:
-        policy: Any = self.function.timeout
-        began = self._progressed = time.monotonic()
-        while True:
-            limits = (("run", began, policy.run_timeout), ("idle", self._progressed, policy.idle_timeout))
-            left, kind = min((since + limit - time.monotonic(), kind) for kind, since, limit in limits if limit)
-            if left <= 0:
-                break
-            await asyncio.sleep(left)
-        options: Any = {"kind": kind, "run_timeout": policy.run_timeout, "idle_timeout": policy.idle_timeout}
-        self.abort(NodeTimeoutError(self.name, time.monotonic() - began, **options), withdraw=True)
+    async def _enforce(self, timeout: TimeoutPolicy) -> None:
+        error = await timeouts.until_timeout(self.name, timeout, lambda: self._last_progress)
+        self.abort(error, withdraw=True)
 
     def _conclude(self, value: Any, raised: BaseException | None) -> Any:
+        """The function has returned or raised. Wait for the calls that it left, and return or raise how it ends."""
         for explain in hooks.explain:
             raised = None if raised is None else explain(raised)
-        ledger = self._ledger
         if isinstance(raised, Paused) and raised.questions:
-            (ledger := self.ledger).pause(raised)
-        error = without_pauses(self.error if self._noticed else raised)
+            self.ledger.pause(raised)
+        ledger = self._ledger
+        error = self._failure(raised)
         if error is not None and ledger and self.error is None and ledger.may_be_due_to_pause(error):
             error = None
         if error is None and ledger:
             try:
                 ledger.finish()
-                if ledger.open:
-                    self.check()
             except BaseException as stopped:
                 error = stopped
-            error = without_pauses(self.error if self._noticed else error)
+            error = self._failure(error)
         if error is not None:
-            if not isinstance(error, Exception):
-                self.abort(error, withdraw=True)
-            if ledger and (error is not self.error or isinstance(error, NodeTimeoutError)):
-                ledger.fail(error)
+            self._fail_with(error)
             raise error
-        if ledger and ledger.questions.pending:
-            raise Paused(ledger.questions.pending.values())
-        if raised is not None or isinstance(self.error, Paused):
+        if ledger and (questions := ledger.pending_questions()):
+            raise Paused(questions)
+        if raised is not None or isinstance(self.error, Paused):  # It is unwinding for a long sleep.
             raise Paused
         return value
+
+    def _failure(self, raised: BaseException | None) -> BaseException | None:
+        """The error that the function ends with, if any. A pause is none."""
+        return without_pauses(self.error if self._noticed else raised)
+
+    def _fail_with(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):  # It was cancelled or interrupted, so its calls are too.
+            self.abort(error, withdraw=True)
+        # To be stopped from outside says nothing about the function's path, but its own timeout does.
+        if self._ledger and (error is not self.error or isinstance(error, NodeTimeoutError)):
+            self._ledger.fail(error)

@@ -46,7 +46,7 @@ def _fields(value: Any) -> dict[Any, Any] | None:
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if hasattr(type(value), "model_fields"):  # a model often keeps its client in a private attribute
+    if hasattr(type(value), "model_fields"):  # A model often keeps its client in a private attribute.
         return {**vars(value), "__pydantic_private__": getattr(value, "__pydantic_private__", None)}
     return None
 
@@ -55,7 +55,8 @@ def _flatten(value: Any, where: str, *, split: int = 0, depth: int = 0) -> list[
     """["whole" or "secret", bytes], ["missing", why], or ["parts", a hollow copy, [[a key, flattened], ...]]."""
     if isinstance(value, Unavailable):
         return ["missing", value._reason]
-    if type(value) is loaded("pydantic.types", "SecretStr"):  # only here: arguments and results are kept and shown
+    # A secret is sent only here, and never in arguments or results, which are kept and shown.
+    if type(value) is loaded("pydantic.types", "SecretStr"):
         return ["secret", codec.dumps(value.get_secret_value())]
     fields = _fields(value) if depth < 3 else None
     if split <= 0 or fields is None:

@@ -8,6 +8,7 @@ from funcgraph_dist import async_bridge
 from funcgraph_dist.calls import inherit, reads, secrets
 from funcgraph_dist.calls.log import Log
 from funcgraph_dist.errors import RunCancelledError
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import pack, unpack
 from funcgraph_dist.storage.journal.value import Value
@@ -22,8 +23,8 @@ _PLAIN = ("ns", "node", "step", "checkpoint_id", "checkpointed", "cache_space", 
 
 @dataclass(eq=False, kw_only=True)
 class Surroundings:
-    id: str  # the node's scope
-    author: str  # the call that the node runs in, or "" for the run's own
+    id: str  # This is the node's scope id.
+    author: str  # This names the call that the node runs in, and is "" for the run's own node.
     ns: tuple[str, ...]
     node: str
     step: int
@@ -35,11 +36,11 @@ class Surroundings:
     previous: Value | None
     store: Any
     log: Log | None
-    tokens: bool = True  # whether anyone may be reading the tokens of chat models
+    tokens: bool = True  # Someone may be reading the tokens of chat models.
     retry_policy: tuple[RetryPolicy, ...]
     cache_policy: CachePolicy | None
     published: bool = False
-    sealed: bytes = b""  # the config and context, as its calls get them
+    sealed: bytes = b""  # This is the config and context, as its calls get them.
     digests: dict[str, str] | None = None
 
     @property
@@ -48,17 +49,18 @@ class Surroundings:
         return None if thread_id is None else str(thread_id)
 
     def publish(self, journal: Journal) -> None:
+        """Write them for workers to read. This is done once, ahead of the first call."""
         if self.published:
             return
         self.published = True
-        fields = {name: getattr(self, name) for name in _PLAIN} | {"holder": self.author}
-        fields["previous"] = self.previous.store(journal) if self.previous and self.checkpointed else None
-        fields["store"] = self.store.describe() if isinstance(self.store, RedisStore) else self.store is not None
-        fields["log"] = self.log is not None
-        fields["policies"] = inherit.describe(self.retry_policy, self.cache_policy)
+        shared = {name: getattr(self, name) for name in _PLAIN} | {"holder": self.author}
+        shared["previous"] = self.previous.store(journal) if self.previous and self.checkpointed else None
+        shared["store"] = self.store.describe() if isinstance(self.store, RedisStore) else self.store is not None
+        shared["log"] = self.log is not None
+        shared["policies"] = inherit.describe(self.retry_policy, self.cache_policy)
         self.sealed = self.sealed or secrets.seal(self.config, self.context)
         self.put_secrets(journal)
-        journal.put(f"{self.id}:frame", pack(fields))
+        journal.put(fields.surroundings(self.id), pack(shared))
 
     def digests_for_workers(self) -> dict[str, str]:
         """The surroundings as a worker gets them, for a cache request."""
@@ -80,7 +82,7 @@ class Surroundings:
 
 
 class SurroundingsCache:
-    """The frames that this worker is using. Each leg has its own, since a resume may bring another context.
+    """The surroundings that this worker is using. Each leg has its own, since a resume may bring another context.
 
     They hold credentials, and may be large, so one that no attempt has asked for during a whole tick is dropped.
     """
@@ -95,10 +97,11 @@ class SurroundingsCache:
 
     def get(self, run_id: str, thread: str, leg: str, surroundings_id: str) -> Surroundings:
         """Each attempt gets values of its own: what it changes must not reach those that land on the same worker."""
-        if (surroundings := self._recent.get(key := (run_id, leg, surroundings_id))) is None:
-            surroundings = self._earlier.get(key) or self._read(
-                Journal(self._partition, run_id, thread), surroundings_id
-            )
+        key = run_id, leg, surroundings_id
+        surroundings = self._recent.get(key)
+        if surroundings is None:
+            journal = Journal(self._partition, run_id, thread)
+            surroundings = self._earlier.get(key) or self._read(journal, surroundings_id)
             self._bytes += len(surroundings.sealed)
             if self._bytes > _MOST_BYTES / 2:
                 self._age()
@@ -115,23 +118,24 @@ class SurroundingsCache:
         self._earlier, self._recent, self._bytes = self._recent, {}, 0
 
     def _read(self, journal: Journal, surroundings_id: str) -> Surroundings:
-        (shared,), sealed = journal.get([f"{surroundings_id}:frame"]), _read_secrets(journal, surroundings_id)
-        if not shared or not sealed:
+        (packed,) = journal.get([fields.surroundings(surroundings_id)])
+        sealed = _read_secrets(journal, surroundings_id)
+        if not packed or not sealed:
             raise RunCancelledError(f"Run {journal.run_id} has ended, so its config and context are gone.")
-        fields = unpack(shared)
-        fields["ns"] = tuple(fields["ns"])
+        shared = unpack(packed)
+        shared["ns"] = tuple(shared["ns"])
         retry_policy, cache_policy = inherit.rebuild(
-            fields["policies"], self._consulting, journal.run_id, fields["holder"], surroundings_id
+            shared["policies"], self._consulting, journal.run_id, shared["holder"], surroundings_id
         )
         return Surroundings(
-            **{name: fields[name] for name in _PLAIN},
+            **{name: shared[name] for name in _PLAIN},
             id=surroundings_id,
-            author=fields["holder"],
+            author=shared["holder"],
             config={},
             context=None,
-            previous=fields["previous"] and Value.stored(journal, fields["previous"], "`previous`"),
-            store=_store(fields["store"]),
-            log=Log() if fields["log"] else None,
+            previous=shared["previous"] and Value.stored(journal, shared["previous"], "`previous`"),
+            store=_store(shared["store"]),
+            log=Log() if shared["log"] else None,
             retry_policy=retry_policy,
             cache_policy=cache_policy,
             published=True,

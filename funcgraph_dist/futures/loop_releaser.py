@@ -8,65 +8,74 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
 
-from funcgraph_dist import async_bridge
-from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist import async_bridge, cpython
+from funcgraph_dist.futures import loop_survey
+from funcgraph_dist.futures.order import Order
+from funcgraph_dist.futures.roles import Caller, Pending, Slot, Source
+from funcgraph_dist.replay.missed_waits import MissedWaits
 from funcgraph_dist.storage.blobs.payloads import is_reference
 
-if TYPE_CHECKING:
-    from funcgraph_dist.calls.ledger import Ledger
-    from funcgraph_dist.futures.completions import Completions
-    from funcgraph_dist.futures.future import SyncAsyncFuture
-
-# Turns of the loop that one release is given at most, and always on a loop such as uvloop that hides its queue.
+# One release is given at most this many turns of the loop, and always this many on a loop that hides its queue.
 _MOST_TURNS = 32
-_MOST_RELEASES = 500  # in one turn, so that other work on the loop is not starved
+# At most this many futures are released in one turn, so that other work on the loop is not starved.
+_MOST_RELEASES = 500
 
 
 class LoopReleaser:
-    def __init__(self, completions: "Completions", ledger: "Ledger", loop: asyncio.AbstractEventLoop) -> None:
-        self._completions = completions
-        self._ledger = ledger
-        self._author = ledger.scope.author
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        caller: Caller,
+        slot: Slot,
+        source: Source,
+        order: Order,
+        missed_waits: MissedWaits,
+        release: Callable[[], object],
+    ) -> None:
+        self.busy = False  # It has been woken, and has not come to rest since.
         self._loop = loop
-        self._ready: Any = getattr(loop, "_ready", None)
+        self._caller = caller
+        self._slot = slot
+        self._source = source
+        self._order = order
+        self._missed_waits = missed_waits
+        self._release = release
+        self._ready = cpython.ready_queue(loop)
         self._marker: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._busy = False
-        self._started = False
-        self._watched = 0
-        self._vacated = False
-        self._seated: Future[None] | None = None
+        self._has_started = False
+        self._watched = 0  # This counts the pending futures that have callbacks, as one that is awaited has.
+        self._slot_is_given_up = False
+        self._slot_back: Future[None] | None = None
         self._draining: tuple[Callable[[], bool], asyncio.Future[None]] | None = None
 
-    @property
-    def busy(self) -> bool:
-        return self._busy
-
-    def ring(self) -> None:
-        if not self._busy:
-            self._busy = True
+    def wake(self) -> None:
+        if not self.busy:
+            self.busy = True
             async_bridge.call_on(self._loop, self._start)
 
-    def watch(self, change: int) -> None:
+    def count_watched(self, change: int) -> None:
         self._watched += change
-        if self._watched == (change > 0) and (self._author.has_slot or self._completions.barriers):
-            self.ring()
+        began_or_ceased_to_wait = self._watched == (1 if change > 0 else 0)
+        if began_or_ceased_to_wait and (self._slot.has_slot or self._missed_waits.ahead):
+            self.wake()
 
     def drain(self, finished: Callable[[], bool]) -> None:
-        self._draining = finished, (drained := self._loop.create_future())
-        self.ring()
+        """Go on releasing until `finished()`, and return then."""
+        drained = self._loop.create_future()
+        self._draining = finished, drained
+        self.wake()
         async_bridge.await_(drained)
 
     def _start(self, turns: int = 0) -> None:
         # Recorded outcomes are there at once, so first let the caller's branches get as far as they can without them.
         # The first outcome waits likewise, however quick it was, and so does the end of a pause.
-        astir = not self._started or self._ledger.path.replay.replaying or self._completions.unwinding
-        if astir and turns < _MOST_TURNS and (self._ready is None or self._ready):
+        must_let_run = not self._has_started or self._order.unwinding or self._source.is_replaying()
+        if must_let_run and turns < _MOST_TURNS and (self._ready is None or self._ready):
             self._loop.call_soon(self._start, turns + 1)
         else:
-            self._started = True
+            self._has_started = True
             self._mark()
             self._step(_MOST_TURNS)
 
@@ -75,73 +84,90 @@ class LoopReleaser:
         # between this marker and `_step`; when nothing does, the caller is at rest, however busy the loop is.
         self._marker = self._loop.call_soon(self._mark)
 
+    def _stop_marking(self) -> None:
+        assert self._marker
+        self._marker.cancel()
+
     def _step(self, turns: int) -> None:
+        order = self._order
         for _ in range(_MOST_RELEASES):
-            if turns < _MOST_TURNS and not (self._ready and self._ready[-1] is self._marker):
+            is_at_rest = turns >= _MOST_TURNS or (self._ready and self._ready[-1] is self._marker)
+            if not is_at_rest:
                 break
-            turns, self._completions.unwinding, self._completions.failing = 0, False, 0
-            with self._completions.lock:
-                future = self._completions.next()
-            if future is None or self._ledger.scope.error:
+            turns = 0
+            order.unwinding = False
+            order.failing = 0
+            with order.lock:
+                future = order.peek()
+            if future is None or self._caller.error:
                 return self._rest()
             if blocker := self._prepare(future):
                 return self._wait_for(blocker)
-            self._completions.release()
+            self._release()
         self._loop.call_soon(self._step, turns + 1)
 
-    def _prepare(self, future: "SyncAsyncFuture[Any]") -> Future[None] | None:
+    def _prepare(self, future: Pending) -> Future[None] | None:
         """What has to finish before the future can be released, if anything."""
-        self._set_vacated(False)
-        if self._seated and not self._seated.done():
-            return self._seated
+        self._set_slot(given_up=False)
+        if self._slot_back and not self._slot_back.done():
+            return self._slot_back
         if is_reference(future.payload):
-            return async_bridge.spawn_on(self._loop, lambda: self._ledger.fetch_payload(future))
+            return async_bridge.spawn_on(self._loop, lambda: self._source.fetch_payload(future))
         return None
 
     def _wait_for(self, blocker: Future[None]) -> None:
-        assert self._marker
-        self._marker.cancel()
+        self._stop_marking()
         blocker.add_done_callback(lambda _: async_bridge.call_on(self._loop, self._start))
 
-    def _set_vacated(self, vacated: bool) -> None:
-        if vacated != self._vacated:
-            self._vacated = vacated
-            if vacated:
-                self._author.give_up_slot()
-            else:
-                self._seated = self._author.take_slot_back()
+    def _set_slot(self, *, given_up: bool) -> None:
+        if given_up == self._slot_is_given_up:
+            return
+        self._slot_is_given_up = given_up
+        if given_up:
+            self._slot.give_up_slot()
+        else:
+            self._slot_back = self._slot.take_slot_back()
 
     def _rest(self) -> None:
-        assert self._marker
-        self._marker.cancel()
-        self._busy = False
+        """There is nothing to release for now."""
+        self._stop_marking()
+        self.busy = False
         if self._timer:
             self._timer.cancel()
-        stopped = self._ledger.scope.error is not None
-        if self._draining and not self._watched:
-            self._completions.pass_barriers()
-        if self._draining and (stopped or self._draining[0]()):
-            drained, self._draining = self._draining[1], None
+        stopped = self._caller.error is not None
+        self._end_drain(stopped=stopped)
+        is_waiting = self._watched > 0 or self._draining is not None
+        self._set_slot(given_up=is_waiting and not stopped)
+        if stopped:
+            return
+        with self._order.lock:
+            if self._order.peek():  # It arrived while the releaser still counted as busy.
+                self.wake()
+            elif self._missed_waits.ahead:
+                self._timer = self._loop.call_later(self._missed_waits.seconds_to_hold(), self.wake)
+            elif self._only_sleeps():
+                loop_survey.ask(self._loop, self._caller, self._on_surveyed)
+
+    def _end_drain(self, *, stopped: bool) -> None:
+        if self._draining is None:
+            return
+        finished, drained = self._draining
+        if not self._watched:
+            self._order.skip_missed_waits()
+        if stopped or finished():
+            self._draining = None
             if not drained.done():
                 drained.set_result(None)
-        self._set_vacated(not stopped and (self._watched > 0 or self._draining is not None))
-        with self._completions.lock:
-            if stopped:
-                return
-            if self._completions.next():  # it arrived while the releaser still counted as busy
-                self.ring()
-            elif self._completions.barriers:
-                self._timer = self._loop.call_later(self._completions.barriers.held_for(), self.ring)
-            elif self._watched and self._ledger.only_long_sleeps() and not self._has_other_work():
-                self._ledger.consider_sleeping()
 
-    def _has_other_work(self) -> bool:
-        """Whether the caller has a branch about to run, a timeout or an asyncio.sleep(), which unwinding would lose."""
-        timers = getattr(self._loop, "_scheduled", None)
-        scope = self._ledger.scope
-        if timers is not None and not any(
-            not each.cancelled() and each._context.get(CURRENT) is scope for each in [*self._ready, *timers]
-        ):
-            return False
-        self._timer = self._loop.call_later(1, self.ring, context=contextvars.Context())
-        return True
+    def _only_sleeps(self) -> bool:
+        return bool(self._watched) and self._source.only_long_sleeps()
+
+    def _on_surveyed(self, has_other_work: bool) -> None:
+        """Unwinding for a sleep would lose a branch that is about to run, a timeout or an `asyncio.sleep()`."""
+        with self._order.lock:
+            if self.busy or self._caller.error or not self._only_sleeps():
+                return
+            if has_other_work:
+                self._timer = self._loop.call_later(1, self.wake, context=contextvars.Context())
+            else:
+                self._source.consider_sleeping()

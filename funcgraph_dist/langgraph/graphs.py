@@ -17,6 +17,7 @@ from langgraph.types import Command
 import funcgraph_dist as ours
 from funcgraph_dist import async_bridge
 from funcgraph_dist.calls import context, hooks
+from funcgraph_dist.calls.scope import find_nodes_with
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.langgraph import inner, nodes, private
 
@@ -92,7 +93,7 @@ wrapt.wrap_function_wrapper(Pregel, "stream", _stream)  # `invoke` goes through 
 wrapt.wrap_function_wrapper(Pregel, "astream", _astream)
 wrapt.wrap_function_wrapper(Pregel, "_defaults", _save_first)
 register_configure_hook(ContextVar("funcgraph_watcher", default=nodes.Watcher()), inheritable=True)  # noqa: B039
-context.node_scope = nodes.node_scope
+find_nodes_with(nodes.node_scope)
 hooks.explain.append(_explain)
 Runnable.register(ours.Pregel)  # This lets an entrypoint be a node.
 BaseStore.register(ours.BaseStore)  # This lets a tool be given one of our stores.

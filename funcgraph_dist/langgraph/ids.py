@@ -20,7 +20,7 @@ def _caller() -> tuple[MessageIds | None, bool]:
     scope = node.scope if node else CURRENT.get()
     if scope is None or not scope.replays:
         return None, False
-    return scope.message_ids, bool(scope.ledger.path.replay.unmatched)
+    return scope.message_ids, scope.ledger.has_unmatched_records()
 
 
 def _construct(init: Callable[..., None], message: BaseMessage, args: Any, kwargs: Any) -> None:

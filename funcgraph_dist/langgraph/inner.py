@@ -154,7 +154,7 @@ class InnerGraph:
                 ) from None
             pause = Paused(self.questions.get(each.id) or self._question(each) for each in interrupted.args[0])
             self.caller.ledger.pause(pause)
-            self.caller.ledger.completions.hand_pause()
+            self.caller.ledger.hand_pause()
             raise pause from None
         except ValueError:  # an answer that failed its response_schema would fail every resume: ask again
             for interrupt_id, id in self._given.items():

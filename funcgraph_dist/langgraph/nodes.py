@@ -13,8 +13,7 @@ from greenlet import greenlet
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.config import get_config
 
-from funcgraph_dist import async_bridge
-from funcgraph_dist.calls import branches
+from funcgraph_dist import async_bridge, cpython
 from funcgraph_dist.calls.context import CURRENT
 from funcgraph_dist.langgraph import private, refusals
 from funcgraph_dist.langgraph.scopes import InnerNodeScope, NodeScope, RootNodeScope
@@ -28,7 +27,7 @@ class Node:
         self.run_id = run_id
         self.place = place
         self.message_ids = MessageIds()
-        self.owner = branches.owner()
+        self.owner = async_bridge.task_or_thread()
         self.outer = outer
         self.inside = CURRENT.get()
         self.scope: NodeScope | None = None
@@ -98,7 +97,7 @@ class Watcher(BaseCallbackHandler):
 
 def _may_wait() -> bool:
     node = _live_node()
-    return bool(node and node.scope and asyncio._get_running_loop())
+    return bool(node and node.scope and cpython.running_loop())
 
 
 def _ending(run_id: UUID, returned: Any) -> NodeScope | None:

@@ -1,6 +1,5 @@
 """A node of LangGraph's as a caller of tasks. It gets a scope like a body's, so replay works as it does there."""
 
-import asyncio
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +13,9 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt
 
+from funcgraph_dist import cpython
 from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.function import Function
-from funcgraph_dist.calls.ledger import Ledger
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.calls.surroundings import Surroundings
 from funcgraph_dist.futures.future import SyncAsyncFuture
@@ -49,27 +48,20 @@ def _interrupt(ours: Any) -> Any:
     return theirs
 
 
-class _Ledger(Ledger):
-    def ask(self, value: Any, schema: Any) -> Any:
-        try:
-            return super().ask(value, schema)
-        except Paused as pause:
-            raise NodePaused(self.scope.journal, pause.questions) from None
-
-    def read_outcome(self, future: SyncAsyncFuture[Any]) -> None:
-        super().read_outcome(future)
-        if isinstance(future.error, Paused):
-            future.error = NodePaused(self.scope.journal, future.error.questions)
-
-    def only_long_sleeps(self) -> bool:
-        return False  # LangGraph could not unwind for one
-
-
 class NodeScope(Scope):
     """LangGraph calls the node, so this is opened at the node's first use of us, and `end` stands in for `run`."""
 
+    can_unwind = False  # LangGraph could not run the node again after a long sleep.
+
     def __init__(
-        self, author: Author, id: str, surroundings: Surroundings, config: RunnableConfig, replay: bool
+        self,
+        author: Author,
+        id: str,
+        surroundings: Surroundings,
+        config: RunnableConfig,
+        replay: bool,
+        *,
+        retrying: bool = False,
     ) -> None:
         info = get_runtime().execution_info
         assert info
@@ -78,13 +70,16 @@ class NodeScope(Scope):
         self._called: set[str] = set()
         self.name, self.replays = config["metadata"]["langgraph_node"], replay
         self.attempt, self.first_time = info.node_attempt, info.node_first_attempt_time
-        self.retrying = info.node_attempt > 1
+        self.retrying = retrying or info.node_attempt > 1
         # A sync graph may be invoked on the thread of a running loop, as in a notebook.
-        self.loop = asyncio._get_running_loop() if isinstance(config["callbacks"], AsyncCallbackManager) else None
+        self.loop = cpython.running_loop() if isinstance(config["callbacks"], AsyncCallbackManager) else None
         self.error = author.error
         author.scopes.add(self)
-        self._ledger = _Ledger(self, *(self.journal.scope(id) if replay else ([], 0)))
-        self._ledger.register()
+        past, length = self.journal.scope(id) if replay else ([], 0)
+        self.open_ledger(past, length)
+
+    def adapt_pause(self, pause: Paused) -> Paused:
+        return NodePaused(self.journal, pause.questions)
 
     def call(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._called.add(task.function.name)
@@ -180,8 +175,7 @@ class InnerNodeScope(NodeScope):
             sealed=b"",
             digests=None,
         )
-        super().__init__(caller.author, id, surroundings, config, replay)
-        self.retrying |= caller.retrying
+        super().__init__(caller.author, id, surroundings, config, replay, retrying=caller.retrying)
 
     def _record(self, status: Ending, questions: list[Question]) -> None:
         self._graph.questions.update((each.id, each) for each in questions)

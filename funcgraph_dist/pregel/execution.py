@@ -147,9 +147,8 @@ class NodeRun:
                 value = self._read_input(Value.get if attempt == 1 else Value.copy)
                 return scope.run([value], {}, replay=graph_run.replay or attempt > 1)
             except Exception as error:
-                delay = policies.retry_delay(surroundings.retry_policy, error, attempt)
-                if delay is None or graph_run.author.error:
-                    scope.give_up_queued()
+                delay = scope.retry_or_give_up(error)
+                if delay is None:
                     raise
             self._pause(delay)
             surroundings.previous = surroundings.previous and surroundings.previous.afresh()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 _UUID = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -25,6 +25,7 @@ class MessageIds(dict[str, list[Message]]):
 
     def restore(self, recorded: Sequence[str], live: Sequence[str]) -> bool:
         """Give messages the ids that they have in a record, unless that would take one message for another."""
+        # Each live message must stand for one recorded id, and each recorded id for one live message.
         olds: dict[int, str] = {}
         owners: dict[str, list[Message]] = {}
         for old, new in zip(recorded, live, strict=True):
@@ -39,16 +40,17 @@ class MessageIds(dict[str, list[Message]]):
             if messages:
                 self[old] = messages
                 for message in messages:
-                    if self.get(message.id or "") is messages:  # unless the caller has given it another
-                        vars(message)["id"] = old  # to assign it would change the encoding, which lists what was set
+                    if self.get(message.id or "") is messages:  # The caller may have given it another id.
+                        # To assign the id would change the encoding, which lists the fields that were set.
+                        vars(message)["id"] = old
         return True
 
 
-def split(view: Any) -> tuple[str, list[str]]:
+def split(view: object) -> tuple[str, list[str]]:
     """A `codec.plain` view as text without its UUIDs, and those UUIDs. One inside a longer string stays in the text."""
     uuids: list[str] = []
 
-    def text(part: Any) -> str:
+    def text(part: object) -> str:
         if isinstance(part, dict):
             keys = sorted(part, key=lambda key: "" if _UUID.fullmatch(key) else key)
             return "{" + ",".join(f"{text(key)}:{text(part[key])}" for key in keys) + "}"

@@ -1,105 +1,130 @@
 """The waits that a caller gave up, kept so that it gives them up again on replay.
 
-Each time the caller finds a call unfinished (a timeout, a poll, a cancel) that is a miss. Misses between the same two
-outcomes make a barrier. On replay no later outcome is released until the caller has missed as often again.
+Each time the caller finds a call unfinished (a timeout, a poll, a cancel) that is a miss. The misses between the same
+two outcomes make one missed wait. On replay no later outcome is released until the caller has missed as often again.
 """
 
 import math
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+_GRACE_SECONDS = 1
 
 
 @dataclass(slots=True)
-class Barrier:
+class MissedWait:
     number: int
-    after: int  # the order of the latest outcome that had been released
-    cause: int  # the order of the failure that the caller was reacting to, or 0
-    misses: dict[str, int]  # by the branch that made the call, so that one branch's misses never stand for another's
-    elapsed: float = 0  # seconds into the caller; no timeout that it is waiting out again can be longer
+    # This is the order of the latest outcome that had been released.
+    after: int
+    # This is the order of the failure that the caller was reacting to, or 0.
+    cause: int
+    # They are counted by the branch that made the call, so that one branch's misses never stand for another's.
+    misses: dict[str, int]
+    # The caller had run for this many seconds, so no timeout that it is waiting out again can be longer.
+    elapsed: float = 0
 
 
-class Barriers:
-    """True while any recorded barrier is still ahead."""
-
-    def __init__(self, recorded: list[Barrier]) -> None:
-        self.missed: int | None = None  # the number of the latest miss's barrier
-        self.doubts: dict[int, list[int]] = defaultdict(list)  # see `doubt`
-        self.new: list[Barrier] = []
-        self.failed_in: dict[int, int] = {}  # by the order of a failure, the branch that made the call
-        self._ahead = deque(sorted(recorded, key=lambda barrier: barrier.after))
-        self._by_branch: dict[str, deque[Barrier]] = defaultdict(deque)
-        self._count = max((barrier.number + 1 for barrier in recorded), default=0)
-        self._began = time.monotonic()
+class MissedWaits:
+    def __init__(self, recorded: Sequence[MissedWait], clock: Callable[[], float] = time.monotonic) -> None:
+        # These are on record, and the caller has yet to repeat them.
+        self.ahead = deque(sorted(recorded, key=lambda wait: wait.after))
+        # These have happened in this execution, and have yet to be recorded.
+        self.new: list[MissedWait] = []
+        self._latest: int | None = None  # This is the number of the wait missed since the caller's last call.
+        self._doubts: dict[int, list[int]] = defaultdict(list)
+        self._failed_in: dict[int, int] = {}  # This maps the order of a failure to the branch that made the call.
+        self._by_branch: dict[str, deque[MissedWait]] = defaultdict(deque)
+        self._count = max((wait.number + 1 for wait in recorded), default=0)
+        self._clock = clock
+        self._began = clock()
         self._held_since: float | None = None
-        for barrier in self._ahead:
-            for branch in barrier.misses:
-                self._by_branch[branch].append(barrier)
-
-    def __bool__(self) -> bool:
-        return bool(self._ahead)
+        for wait in self.ahead:
+            for branch in wait.misses:
+                self._by_branch[branch].append(wait)
 
     def allow(self, order: int) -> bool:
-        if self._ahead and order > self._ahead[0].after:
+        """Whether the outcome with this order may be released."""
+        if self.ahead and order > self.ahead[0].after:
             return False
         self._held_since = None
         return True
 
-    def held_for(self) -> float:
-        """How much longer a barrier may hold. It cannot hold for ever: a deploy may have removed the timeout."""
-        if not self._ahead:
+    def seconds_to_hold(self) -> float:
+        """How much longer outcomes may be held back. It is not for ever, since a deploy may have removed a timeout."""
+        if not self.ahead:
             return math.inf
-        self._held_since = self._held_since or time.monotonic()
-        return self._held_since + self._ahead[0].elapsed + 1 - time.monotonic()
+        now = self._clock()
+        if self._held_since is None:
+            self._held_since = now
+        return self._held_since + self.ahead[0].elapsed + _GRACE_SECONDS - now
 
     def skip(self) -> None:
-        for branch in self._ahead[0].misses:
+        """Stop expecting the caller to repeat the next recorded wait."""
+        for branch in self.ahead[0].misses:
             self._by_branch[branch].popleft()
-        self._ahead[0].misses.clear()
+        self.ahead[0].misses.clear()
         self._drop_passed()
 
     def _drop_passed(self) -> None:
-        while self._ahead and not self._ahead[0].misses:
-            self._ahead.popleft()
+        while self.ahead and not self.ahead[0].misses:
+            self.ahead.popleft()
             self._held_since = None
 
     def repeat(self, branch: int) -> bool:
-        """Count the miss as a recorded one, if its branch has any left."""
-        if not (barriers := self._by_branch.get(key := str(branch))):
+        """Count a miss as a recorded one, if its branch has any left."""
+        key = str(branch)
+        waits = self._by_branch.get(key)
+        if not waits:
             return False
-        barrier = barriers[0]
-        self.missed = barrier.number
-        barrier.misses[key] -= 1
-        if not barrier.misses[key]:
-            del barrier.misses[key]
-            barriers.popleft()
+        wait = waits[0]
+        self._latest = wait.number
+        wait.misses[key] -= 1
+        if not wait.misses[key]:
+            del wait.misses[key]
+            waits.popleft()
             self._drop_passed()
         return True
 
     def record(self, branch: int, after: int, cause: int = 0) -> None:
+        """Count a miss as a new one."""
         if not self.new or (self.new[-1].after, self.new[-1].cause) != (after, cause):
-            self.new.append(Barrier(self._count, after, cause, {}))
+            self.new.append(MissedWait(self._count, after, cause, {}))
             self._count += 1
-        barrier, key = self.new[-1], str(branch)
-        barrier.misses[key] = barrier.misses.get(key, 0) + 1
-        barrier.elapsed = time.monotonic() - self._began
-        self.missed = barrier.number
+        wait, key = self.new[-1], str(branch)
+        wait.misses[key] = wait.misses.get(key, 0) + 1
+        wait.elapsed = self._clock() - self._began
+        self._latest = wait.number
 
     def doubt(self, branch: int, after: int) -> None:
-        """A miss during a pause is a TaskGroup unwinding, or a timeout that fell due. The latter's branch goes on."""
-        self.doubts[branch].append(after)
+        """Keep aside a miss during a pause. It may be a TaskGroup unwinding, and counts only if its branch goes on."""
+        self._doubts[branch].append(after)
 
-    def confirm(self, branch: int) -> None:
-        for after in self.doubts.pop(branch, ()):
-            self.record(branch, after)
+    def add_failure(self, order: int, branch: int) -> None:
+        self._failed_in[order] = branch
 
-    def detach(self, branch: int) -> None:
-        """The branch goes on, so its misses were timeouts of its own that fell due as another's call failed."""
-        for barrier in [each for each in self.new if each.cause and self.failed_in.get(each.cause) != branch]:
-            for _ in range(barrier.misses.pop(str(branch), 0)):
-                self.record(branch, barrier.after)
+    def branch_goes_on(self, branch: int, handling: BaseException | None) -> int | None:
+        """The branch is making a call, perhaps as it handles an error. Returns the wait missed since the last call."""
+        if self._doubts:
+            for after in self._doubts.pop(branch, ()):
+                self.record(branch, after)
+        if self.new and (handling is None or isinstance(handling, TimeoutError)):
+            self._detach_from_failures(branch)
+        latest, self._latest = self._latest, None
+        return latest
 
-    def take_new(self) -> list[list[Any]]:
+    @property
+    def latest(self) -> int | None:
+        """The number of the wait that the caller missed last, unless it has made a call since."""
+        return self._latest
+
+    def _detach_from_failures(self, branch: int) -> None:
+        """The branch's misses were timeouts of its own, which only happened to fall due as another's call failed."""
+        for wait in [each for each in self.new if each.cause and self._failed_in.get(each.cause) != branch]:
+            for _ in range(wait.misses.pop(str(branch), 0)):
+                self.record(branch, wait.after)
+
+    def take_new(self) -> list[MissedWait]:
         new, self.new = self.new, []
-        return [[each.number, each.after, each.cause, each.misses, each.elapsed] for each in new if each.misses]
+        return [each for each in new if each.misses]

@@ -7,11 +7,11 @@ record that no other branch could own. Until then it may take a record only if t
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
-from funcgraph_dist.calls.branches import Branch, place_of
+from funcgraph_dist.replay.branch import Branch, place_of
 from funcgraph_dist.storage.journal.records import Record
 
-Rivals = dict[Hashable, set[int]]  # the numbers of branches, by the outcome that they had
-_Start = tuple[int, int | None, str | None]  # a position, an origin and a place; None stands for any
+Rivals = dict[Hashable, set[int]]  # This maps an outcome to the numbers of the branches that had it.
+_Start = tuple[int, int | None, str | None]  # These are a position, an origin and a place. None stands for any.
 
 
 class Twins:
@@ -20,7 +20,7 @@ class Twins:
         self._places = {each.spec.branch: place_of(each.spec) for each in past if not each.spec.position}
         self._groups: dict[Hashable, dict[_Start, Rivals]] = {}
         self._known: set[int] = set()
-        self._unknown: dict[int, Branch] = {}  # by the number that each has taken for now
+        self._unknown: dict[int, Branch] = {}  # The key is the number that each has taken for now.
 
     def rivals(self, branch: Branch, call: Hashable, records: Iterable[Record]) -> Rivals:
         """Of the records that equal this call, those that could be this branch's."""

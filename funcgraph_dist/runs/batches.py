@@ -50,11 +50,11 @@ class Batches:
         due = deque(indexes.items())
 
         if caller:  # threads start in no repeatable order, so replay tells the items apart by their index
-            caller.ledger.path.branches.begin_batch()
+            caller.ledger.begin_batch()
 
         def one(index: int) -> Any:
             if caller:
-                caller.ledger.path.branches.begin_item(index)
+                caller.ledger.begin_batch_item(index)
             return self.invoke(inputs[index], configs[index], **options)
 
         def serve() -> None:
@@ -72,7 +72,7 @@ class Batches:
         except (Exception, Paused) as error:
             wait(indexes)
             if isinstance(error, Paused) and caller:
-                caller.ledger.completions.hand_pause()
+                caller.ledger.hand_pause()
             raise
         finally:
             due.clear()
@@ -101,7 +101,7 @@ class Batches:
                     task.cancel()
             await asyncio.gather(*indexes, return_exceptions=True)
             if isinstance(error, Paused) and (caller := find_scope()):
-                caller.ledger.completions.hand_pause()
+                caller.ledger.hand_pause()
             raise
 
     def _spread(self, inputs: Sequence[Any], config: Configs) -> tuple[Sequence[AnyConfig | None], int | None]:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from funcgraph_dist import async_bridge, codec
-from funcgraph_dist.calls.author import Author, fail_leg, stop_error
+from funcgraph_dist.calls.author import Author
+from funcgraph_dist.calls.stopping import fail_leg, stop_error
 from funcgraph_dist.errors import ReplayError, RunCancelledError
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import Checkpoint, number_of, store_all, stored_all

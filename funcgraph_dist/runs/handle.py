@@ -9,8 +9,8 @@ from typing import Any
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.attempts.process import process_in
-from funcgraph_dist.calls.author import stop_error
 from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist.calls.stopping import stop_error
 from funcgraph_dist.errors import FuncgraphError
 from funcgraph_dist.runs import ending, streams
 from funcgraph_dist.storage.journal import events, fields, records

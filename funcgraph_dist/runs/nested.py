@@ -105,7 +105,7 @@ class Nested(Invocation):
         try:
             yield from super().stream(modes, subgraphs=subgraphs)
         except Paused:  # it came by way of another asyncio task
-            self._caller.ledger.completions.hand_pause()
+            self._caller.ledger.hand_pause()
             raise
         except Exception:
             yield from kept.release_rest()
@@ -114,20 +114,20 @@ class Nested(Invocation):
 
     def _runs_afresh(self) -> bool:
         """Whether it failed, or was cut short by its caller's failure, and is about to get another chance."""
-        path, (name,) = self._caller.ledger.path, self.journal.get([fields.stream_source(self._name)])
+        ledger = self._caller.ledger
+        (name,) = self.journal.get([fields.stream_source(self._name)])
         if name is None:
             return False
-        state = self.journal.records([name.decode()])[0].state
-        failed = state.get("status") == "failed" and state["order"] not in path.notes.kept
-        if failed:  # its chunks may differ this time, and so may the calls that they lead to
-            with path.completions.lock:
-                path.notes.mark_stale(path.replay.unmatched)
-        return failed or (self._caller.retrying and not state)
+        (record,) = self.journal.records([name.decode()])
+        if ledger.gets_another_chance(record):
+            ledger.may_leave_past()  # Its chunks may differ this time, and so may the calls that they lead to.
+            return True
+        return self._caller.retrying and not record.state
 
     def _read(self, chunks: streams.Chunks, page: list[Event]) -> Iterable[Chunk]:
         return self._kept.read(chunks, page)
 
     def abandon(self, cause: BaseException) -> None:
         # A TaskGroup that a pause is passing through cancels the reader. The pause then waits, as for any call.
-        if not (isinstance(cause, asyncio.CancelledError) and self._caller.ledger.completions.is_unwinding()):
+        if not (isinstance(cause, asyncio.CancelledError) and self._caller.ledger.is_unwinding()):
             self._caller.abort_nested(self.ns, cause, withdraw=True)

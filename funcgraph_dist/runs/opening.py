@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.attempts.process import process_in
-from funcgraph_dist.calls.author import Author, stop_error
+from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.context import CURRENT
+from funcgraph_dist.calls.stopping import stop_error
 from funcgraph_dist.errors import ThreadBusyError
 from funcgraph_dist.pregel import checkpoint as checkpoints
 from funcgraph_dist.pregel.checkpoint import Checkpoint

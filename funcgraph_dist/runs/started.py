@@ -6,8 +6,8 @@ from typing import Any
 from funcgraph_dist.attempts.job import Job
 from funcgraph_dist.attempts.process import process_in
 from funcgraph_dist.calls import hooks, secrets
-from funcgraph_dist.calls.author import stop_error
 from funcgraph_dist.calls.log import Log
+from funcgraph_dist.calls.stopping import stop_error
 from funcgraph_dist.pregel.checkpoint import Checkpoint
 from funcgraph_dist.pregel.definition import Graph
 from funcgraph_dist.pregel.supersteps import Supersteps

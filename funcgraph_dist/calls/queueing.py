@@ -1,0 +1,87 @@
+"""How a call of a task is described to Redis: the lane that it waits in, and the cache entry that may answer it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from funcgraph_dist.calls import policies
+from funcgraph_dist.calls.author import Author
+from funcgraph_dist.calls.caller import Caller
+from funcgraph_dist.calls.function import Function
+from funcgraph_dist.errors import UnknownTaskError
+from funcgraph_dist.storage.redis.commands import CacheRequest
+from funcgraph_dist.storage.redis.lanes import Lane, LaneLimit, SlotKind
+from funcgraph_dist.types import CachePolicy, Limit
+
+_DEEPEST = 200
+
+
+class TaskOptions(Protocol):
+    """`Task` is one."""
+
+    function: Function
+    cache_policy: CachePolicy | None
+    queue: str
+    priority: int
+    limit: Limit | None
+    local: bool
+
+
+def prepare_lane(task: TaskOptions, caller: Caller) -> Lane:
+    """Make sure that a call from this caller can be run, and return its lane."""
+    function, author = task.function, caller.author
+    if author.is_leaf:
+        raise RuntimeError(
+            f"'{caller.name}' called '{function.name}' in a pool where waiting for a child could deadlock. "
+            "Run tasks that call tasks on the default pool: start their worker without -P."
+        )
+    if author.depth >= _DEEPEST:
+        raise RecursionError(f"'{function.name}' was called {_DEEPEST} tasks deep, which is the limit.")
+    kind: SlotKind = "async" if function.is_async else "sync"
+    queue = task.queue
+    if _runs_here(task, author):
+        kind = "local-async" if function.is_async else "local"
+        queue = author.host.local_queue()
+    elif not function.importable:
+        raise UnknownTaskError(
+            f"No worker could import '{function.identity}': it is a closure, a lambda, a bound method or from a "
+            "notebook. Define it at the top level of a module, or run it in its caller with @task(local=True)."
+        )
+    elif _is_embedded(author):
+        author.host.embed(queue)
+    return Lane(kind, queue, function.identity, author.depth + 1, task.priority, _limits(task, caller))
+
+
+def _limits(task: TaskOptions, caller: Caller) -> tuple[LaneLimit, ...]:
+    limits = []
+    if limit := task.limit:
+        per_ms = limit.rate and policies.milliseconds(limit.per, "per")
+        limits.append(LaneLimit(f"limit:{limit.name}", limit.concurrency, limit.rate, per_ms))
+    if most := caller.surroundings.config.get("max_concurrency"):
+        limits.append(LaneLimit(f"run:{caller.author.journal.run_id}:{most}", most))
+    return tuple(limits)
+
+
+def cache_request(
+    task: TaskOptions, caller: Caller, args: Sequence[Any], kwargs: dict[str, Any]
+) -> CacheRequest | None:
+    surroundings = caller.surroundings
+    key_space, policy = surroundings.cache_space, task.cache_policy or surroundings.cache_policy
+    if key_space is None or policy is None:
+        return None
+    author = caller.author
+    entry, ttl = policies.cache_entry(policy, task.function.cache_owner, args, kwargs)
+    if policy.key_func:
+        # A key_func can give a call its ancestor's key, as in a crawl of pages that link to each other. Waiting for
+        # that one would never end, and no such circle can form among calls of one depth.
+        return CacheRequest(key_space, entry, ttl, depth=author.depth)
+    if _runs_here(task, author):
+        return CacheRequest(key_space, entry, ttl, digests=surroundings.digests_here(author.journal))
+    return CacheRequest(key_space, entry, ttl, digests=surroundings.digests_for_workers())
+
+
+def _runs_here(task: TaskOptions, author: Author) -> bool:
+    return task.local or (_is_embedded(author) and not task.function.importable)
+
+
+def _is_embedded(author: Author) -> bool:
+    return author.journal.partition.settings.embedded

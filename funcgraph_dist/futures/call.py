@@ -1,0 +1,36 @@
+"""The call that a future stands for."""
+
+from dataclasses import dataclass
+
+from funcgraph_dist.storage.redis.commands import CacheRequest
+from funcgraph_dist.storage.redis.lanes import Lane
+
+
+@dataclass(slots=True)
+class Queued:
+    """A call of a task, which waits in a lane for a slot."""
+
+    task: object  # It is kept for a local call, whose function no worker could look up.
+    identity: str
+    lane: Lane
+    cache: CacheRequest | None
+
+
+@dataclass(slots=True)
+class Sleep:
+    milliseconds: int
+
+
+class Nested:
+    """An entrypoint that runs inside its caller."""
+
+
+@dataclass(slots=True)
+class Call:
+    name: str
+    target: Queued | Sleep | Nested
+    n: int = 0  # This is its place among its caller's records.
+    branch: int = -1  # This is the branch that its record names.
+    status: str = ""
+    order: int = 0  # This is its outcome's place among those of the run.
+    withdrawn: bool = False  # Its outcome is not to be released in turn.
