@@ -19,7 +19,7 @@ CONTEXT, PREVIOUS, METADATA = "context", "previous", "metadata"
 
 # These modules only hand a config on, or put it in traces. What they read has no bearing on a result.
 _PLUMBING = (
-    *("funcgraph_dist.calls", "funcgraph_dist.pregel", "funcgraph_dist.langgraph"),
+    *("funcgraph_dist.calls", "funcgraph_dist.pregel", "funcgraph_dist.runs", "funcgraph_dist.langgraph"),
     *("langchain_core.runnables.config", "langchain_core.callbacks", "langchain_core.tracers"),
     "langchain_core.language_models",
     *("langgraph._internal", "langgraph.pregel", "langgraph.runtime", "langgraph.prebuilt.tool_node"),
