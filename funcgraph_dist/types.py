@@ -29,7 +29,7 @@ Seconds: TypeAlias = float | timedelta
 ContextT = TypeVar("ContextT")
 OutputT = TypeVar("OutputT")
 
-_ENGINE_KEYS = {"thread_id", "on_replay_mismatch", "resume_without", "stream_tokens", "journal_ttl"}
+_ENGINE_KEYS = {"thread_id", "on_replay_mismatch", "resume_without", "stream_tokens", "journal_ttl", "fairness_key"}
 _MOST_SECONDS = 100 * 365 * 86400  # This keeps every deadline, in milliseconds, exact inside Lua.
 
 

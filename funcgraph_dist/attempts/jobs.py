@@ -18,7 +18,6 @@ from funcgraph_dist.calls.surroundings import SurroundingsCache
 from funcgraph_dist.calls.task import Task
 from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.storage.redis import commands
-from funcgraph_dist.storage.redis.lanes import SlotKind
 from funcgraph_dist.storage.redis.messages import JobCorrupt, JobGranted, SlotBack
 from funcgraph_dist.storage.redis.partition import Partition
 
@@ -67,8 +66,7 @@ class Jobs:
         return f"@{self.partition.process_id}"
 
     def _offer_local_slots(self) -> None:
-        slots: dict[SlotKind, int] = {"local": SYNC_SLOTS, "local-async": ASYNC_SLOTS}
-        self.partition.send(commands.offer_slots(name="local", slots=slots, queues=[f"@{self.partition.process_id}"]))
+        self.partition.send(commands.offer_local_slots(sync_slots=SYNC_SLOTS, async_slots=ASYNC_SLOTS))
 
     def _on_job(self, granted: JobGranted) -> None:
         if granted.fence in self.live:  # Redis lost the first grant, and has made it again.

@@ -7,7 +7,8 @@ would be, and is replayed on another worker.
 from funcgraph_dist.attempts.jobs import Jobs
 from funcgraph_dist.calls.ledger import LONG_SLEEP_MS
 from funcgraph_dist.storage.journal.journal import Journal
-from funcgraph_dist.storage.journal.records import OPEN, Record, scope_of
+from funcgraph_dist.storage.journal.records import Record, scope_of
+from funcgraph_dist.storage.redis.statuses import OPEN
 
 
 def hand_back_sleepers(jobs: Jobs) -> None:

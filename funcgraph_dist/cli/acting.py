@@ -18,8 +18,9 @@ from funcgraph_dist.operations.run_view import find_run, get_run, outline, read_
 from funcgraph_dist.operations.waits import add_waits
 from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.journal.journal import Journal
-from funcgraph_dist.storage.journal.records import ACTIVE, RunRecord
+from funcgraph_dist.storage.journal.records import RunRecord
 from funcgraph_dist.storage.redis.reader import Reader
+from funcgraph_dist.storage.redis.statuses import ACTIVE
 from funcgraph_dist.types import Config
 
 _QUIET_SECONDS = 5

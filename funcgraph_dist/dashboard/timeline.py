@@ -4,7 +4,7 @@ import bisect
 from typing import NamedTuple
 
 from funcgraph_dist.operations.run_view import Call, RunView
-from funcgraph_dist.storage.journal.records import OPEN
+from funcgraph_dist.storage.redis.statuses import OPEN
 
 _SHORTEST_GAP_MS = 5000
 _GAP_SHARE = 0.08

@@ -30,6 +30,6 @@ class EmbeddedWorker:
             raise FuncgraphError("The embedded worker did not start. The log of the logger 'celery' says why.")
 
     def serve(self, queue: str) -> None:
-        if queue not in self._app.amqp.queues.consume_from:
+        if self._worker.funcgraph.has_new_tasks or queue not in self._app.amqp.queues.consume_from:
             self._app.amqp.queues.select_add(queue)
             self._worker.funcgraph.offer()

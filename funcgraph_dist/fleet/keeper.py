@@ -111,7 +111,7 @@ class _Keeping:
         with contextlib.suppress(redis.RedisError):
             held = redis.Redis(connection_pool=self._pool).hgetall(self._keys("held", self._process_id))  # type: ignore[assignment]
         fences = {
-            int(found[1]): fence.decode() for fence, seat in held.items() if (found := re.match(rb"r(\d+)", seat))
+            int(found[1]): fence.decode() for fence, entry in held.items() if (found := re.match(rb"r(\d+)", entry))
         }
         return [fences[grant] for grant in self._vitals.claim(fences)]
 

@@ -29,7 +29,6 @@ from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.command import Command
 from funcgraph_dist.storage.redis.commands import WorkerFacts
 from funcgraph_dist.storage.redis.keys import FORMAT
-from funcgraph_dist.storage.redis.lanes import SlotKind
 
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -43,6 +42,8 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._is_default = issubclass(worker.pool_cls, Pool)
         self._lock = threading.RLock()
         self._known: set[str] = set()
+        self._runnable: set[str] = set()
+        self.has_new_tasks = False
         self._offered: Command[None] | None = None
         self._in_pool: set[Job] = set()
         self._dropped: set[Job] = set()
@@ -91,14 +92,19 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.offer()
 
     def offer(self) -> None:
-        """Tell Redis what this worker serves, if that has changed: queues can be added while it runs."""
+        """Tell Redis what this worker serves, if that has changed: queues and tasks can be added while it runs."""
         worker = self._worker
         size = worker.max_concurrency or worker.concurrency
-        facts = WorkerFacts(os.getpid(), _version(), FORMAT, worker.pool_cls.__module__)
-        slots: dict[SlotKind, int] = {"sync": size, "async": ASYNC_SLOTS if self._is_default else size}
         with self._lock:
-            queues = sorted(worker.app.amqp.queues.consume_from)
-            offer = commands.offer_slots(name=worker.hostname, slots=slots, queues=queues, worker=facts)
+            self.has_new_tasks = False
+            offer = commands.offer_worker_slots(
+                name=worker.hostname,
+                sync_slots=size,
+                async_slots=ASYNC_SLOTS if self._is_default else size,
+                queues=worker.app.amqp.queues.consume_from,
+                tasks=self._runnable,
+                facts=WorkerFacts(os.getpid(), _version(), FORMAT, worker.pool_cls.__module__),
+            )
             if offer != self._offered:
                 self._offered = offer
                 self._partition.send(offer)
@@ -120,7 +126,9 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             if task.name not in consumer.strategies:
                 task.__trace__ = build_tracer(task.name, task, consumer.app.loader, consumer.hostname, app=consumer.app)
                 consumer.strategies[task.name] = task.start_strategy(consumer.app, consumer)
-        self._partition.send(commands.add_known_task(task=task.name))
+            # A module may define hundreds, so they are offered together: at the next tick, or embedded the next call.
+            self._runnable.add(task.name)
+            self.has_new_tasks = True
 
     def _deliver(self, job: Job) -> None:
         if job.spec.task not in self._known:  # admission chose this worker by the lane, so the two disagree

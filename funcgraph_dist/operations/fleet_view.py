@@ -2,14 +2,16 @@
 
 import contextlib
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.redis.lanes import parse_lane
 from funcgraph_dist.storage.redis.reader import Reader
 
-# A lane is in order of turn, not of age. Retries and other runs' calls can cut in, so look a little way down it.
-_FRONT = 20
+# Retries go to the front of a lane, so its oldest call may be a little way down. Many lanes get a shorter look each.
+_FRONT, _ALL_FRONTS = 20, 2000
 
 
 @dataclass
@@ -78,19 +80,17 @@ def read_workers(reader: Reader) -> FleetView:
     # The lease clock stands still when nobody ticks, which is just what happens when the last worker dies.
     lease_now = float(clock or 0) + now - float(ticked or now)
     records = sorted((each for each in map(json.loads, texts) if each.get("worker")), key=lambda each: each["name"])
-    leased, *known = reader.ask(
-        ["ZRANGEBYSCORE", keys("leases"), lease_now, "+inf"],
-        *(["SMEMBERS", keys("knows", each["id"])] for each in records),
-    )
+    leased, crews = reader.ask(["ZRANGEBYSCORE", keys("leases"), lease_now, "+inf"], ["HGETALL", keys("crews")])
     live = {id.decode() for id in leased}
-    workers = [_worker(each, tasks, live=each["id"] in live) for each, tasks in zip(records, known, strict=True)]
+    offers = {crew.decode(): json.loads(offer) for crew, offer in crews.items()}
+    workers = [_worker(each, offers.get(each.get("crew"), {}), live=each["id"] in live) for each in records]
     return FleetView(now, live, workers, [])
 
 
-def _worker(record: dict[str, Any], tasks: set[bytes], *, live: bool) -> WorkerView:
+def _worker(record: dict[str, Any], offer: dict[str, list[str]], *, live: bool) -> WorkerView:
     facts = record["worker"]
     # Lua's encoder cannot tell an empty table from an empty list.
-    pools, slots, busy, floors = (dict(record[name]) for name in ("pools", "slots", "busy", "floors"))
+    slots, busy, refusals = (dict(record.get(name, ())) for name in ("slots", "busy", "refusals"))
     return WorkerView(
         id=record["id"],
         name=record["name"],
@@ -100,32 +100,35 @@ def _worker(record: dict[str, Any], tasks: set[bytes], *, live: bool) -> WorkerV
         pool=facts["pool"].rpartition(".")[2].replace("pool", "default"),
         live=live,
         draining=bool(record.get("stopping")),
-        stuck=bool(record.get("stuck") or floors.get("stuck")),
-        queues=sorted({pool.partition(":")[2] for pool, kind in pools.items() if kind == "sync"}),
-        tasks=sorted(task.decode() for task in tasks),
+        stuck=bool(record.get("stuck") or refusals.get("loop_is_stuck")),
+        queues=offer.get("queues", []),
+        tasks=offer.get("tasks", []),
         slots={kind: slots.get(kind, 0) for kind in ("sync", "async")},
-        busy={kind: busy.get(kind, 0) for kind in ("sync", "async")},
-        full=sorted(floors.get("full", ())),
+        busy={kind: math.ceil(busy.get(kind, 0)) for kind in ("sync", "async")},
+        full=sorted(refusals.get("crowded", ())),
     )
 
 
 def _add_backlog(reader: Reader, queues: dict[str, QueueView], now: int) -> None:
     keys = reader.keys
-    pools = [pool.decode() for pool in reader.ask(["HKEYS", keys("pools")])[0] if not pool.startswith(b"local")]
+    groups = [name.decode() for name in reader.ask(["HKEYS", keys("groups")])[0]]
     lanes = {}
-    for texts in reader.ask(*(["ZRANGE", keys("lanes", pool), 0, -1] for pool in pools)):
+    for texts in reader.ask(*(["ZRANGE", keys("lanes", group), 0, -1] for group in groups)):
         for text in texts:
-            with contextlib.suppress(ValueError, LookupError, TypeError):  # admission sets such an entry aside
-                lanes[keys("lane", text.decode())] = parse_lane(text.decode())
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # Admission sets such an entry aside.
+                if not (lane := parse_lane(text.decode())).is_local:
+                    lanes[keys("lane", text.decode())] = lane
+    last = min(_FRONT - 1, _ALL_FRONTS // max(1, len(lanes)))
     depths = reader.ask(*(["ZCARD", key] for key in lanes))
-    fronts = reader.ask(*(["ZRANGE", key, 0, _FRONT - 1] for key in lanes))
+    fronts = reader.ask(*(["ZRANGE", key, 0, last] for key in lanes))
     ids = [id.decode(errors="replace").partition("-") for front in fronts for id in front]
-    states = iter(reader.ask(*(["HGET", keys("journal", run), f"{name}:state"] for run, _, name in ids)))
+    states = iter(reader.ask(*(["HGET", keys("journal", run), fields.state(name)] for run, _, name in ids)))
     for lane, depth, front in zip(lanes.values(), depths, fronts, strict=True):
         queue = queues.setdefault(lane.queue, QueueView(lane.queue))
         queue.depth += depth
         queue.tasks[lane.task] = queue.tasks.get(lane.task, 0) + depth
         for _ in front:
-            age = max(0, now - json.loads(next(states) or "{}").get("queued", now))
+            state = json.loads(next(states) or "{}")
+            age = max(0, now - state.get("waiting_since", state.get("queued", now)))
             if queue.oldest_ms is None or age > queue.oldest_ms:
                 queue.oldest_ms, queue.oldest_task = age, lane.task

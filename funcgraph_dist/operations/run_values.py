@@ -9,15 +9,9 @@ from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.operations.run_view import WITH_RESULT, Attempt, Call, RunView
 from funcgraph_dist.storage.blobs.payloads import is_reference
 from funcgraph_dist.storage.journal import fields
-from funcgraph_dist.storage.journal.records import (
-    ACTIVE,
-    ONLY_CHANNEL,
-    Outcome,
-    fault_error,
-    pending_questions,
-    question_id,
-)
+from funcgraph_dist.storage.journal.records import ONLY_CHANNEL, Outcome, fault_error, pending_questions, question_id
 from funcgraph_dist.storage.redis.reader import Reader
+from funcgraph_dist.storage.redis.statuses import ACTIVE
 
 # Of a value with more bytes than this, only the size is shown. Many calls are shown at once, so they get little each.
 LARGEST, LARGEST_OF_MANY, LARGEST_ERROR = 16 * 2**20, 8192, 2**18

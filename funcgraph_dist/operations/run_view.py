@@ -13,19 +13,11 @@ from typing import Any, NamedTuple, TypedDict
 
 from funcgraph_dist.errors import FuncgraphError
 from funcgraph_dist.storage.journal import fields
-from funcgraph_dist.storage.journal.records import (
-    ACTIVE,
-    OPEN,
-    CallState,
-    RunRecord,
-    Spec,
-    question_id,
-    scope_of,
-    unpack,
-)
+from funcgraph_dist.storage.journal.records import CallState, RunRecord, Spec, question_id, scope_of, unpack
 from funcgraph_dist.storage.key_spaces import SHARED
 from funcgraph_dist.storage.redis.keys import thread_id_of, thread_key
 from funcgraph_dist.storage.redis.reader import Reader
+from funcgraph_dist.storage.redis.statuses import ACTIVE, OPEN
 
 # A `Call` with one of these statuses has a result to show.
 WITH_RESULT = frozenset({"done", "cached", "answered"})

@@ -5,10 +5,12 @@ import shlex
 from collections import Counter
 
 from funcgraph_dist.operations.fleet_view import FleetView, read_workers
+from funcgraph_dist.operations.limit_waits import LimitWaits
 from funcgraph_dist.operations.run_view import Call, RunView
-from funcgraph_dist.storage.journal.records import ACTIVE, OPEN, short_name
-from funcgraph_dist.storage.redis.lanes import LaneLimit, parse_lane
+from funcgraph_dist.storage.journal.records import short_name
+from funcgraph_dist.storage.redis.lanes import parse_lane
 from funcgraph_dist.storage.redis.reader import Reader
+from funcgraph_dist.storage.redis.statuses import ACTIVE, OPEN
 
 
 def count_of(number: int, noun: str) -> str:
@@ -29,7 +31,7 @@ def add_waits(reader: Reader, run: RunView) -> None:
     run.now = fleet.now
     open_children = Counter(call.parent for call in run.calls if call.status in OPEN)
     stuck = {worker.id for worker in fleet.workers if worker.stuck}
-    in_lane = functools.cache(functools.partial(_in_lane, reader, fleet))
+    in_lane = functools.cache(functools.partial(_in_lane, LimitWaits(reader, fleet), fleet))
 
     def reason(call: Call) -> str | None:
         state = run.stored[call.id].state
@@ -40,7 +42,7 @@ def add_waits(reader: Reader, run: RunView) -> None:
         if run.record.get("over"):
             return "its cancellation"
         if call.status == "queued":
-            return in_lane(state["lane"], state.get("rank", 0), crowd=state.get("crowd"))
+            return in_lane(state["lane"], state.get("rank", 0), tuple(state.get("costs", ())), crowd=state.get("crowd"))
         if call.status == "delayed":
             return "its next attempt" if call.kind == "call" else "the end of a sleep"
         if call.status == "joined":
@@ -61,7 +63,7 @@ def _of_run(run: RunView, fleet: FleetView, open_children: Counter[str | None]) 
         return [f"an answer to {count_of(len(run.record.get('pending', '').split()), 'question')}"]
     if run.status == "abandoned":
         return ["a retry: the process that invoked it is gone"]
-    if "owner" in run.record and run.record["owner"] not in fleet.live:  # it may only be starved of the GIL
+    if "owner" in run.record and run.record["owner"] not in fleet.live:  # It may only be starved of the GIL.
         return ["the process that invoked it, which has missed its lease: if that is gone, retry the run"]
     if run.status not in ACTIVE:
         return []
@@ -82,14 +84,16 @@ def _of_run(run: RunView, fleet: FleetView, open_children: Counter[str | None]) 
     return reasons or ["its own body, which is running and has no call open"]
 
 
-def _in_lane(reader: Reader, fleet: FleetView, text: str, rank: int, *, crowd: int | None) -> str:
+def _in_lane(
+    limits: LimitWaits, fleet: FleetView, text: str, rank: int, costs: tuple[int, ...], *, crowd: int | None
+) -> str:
     lane = parse_lane(text)
     queue, task, kind = lane.queue, lane.task, lane.kind
     is_local = kind.startswith("local")
     if not is_local and (missing := no_taker(fleet, queue, task)):
         return missing
-    for limit in lane.limits:
-        if closed := _at_limit(reader, limit, fleet.now):
+    for limit, cost in zip(lane.limits, costs or [1] * len(lane.limits), strict=True):
+        if closed := limits.reason(limit, cost):
             return closed
     if is_local:
         return "a free slot in the process that made it"
@@ -104,17 +108,3 @@ def _in_lane(reader: Reader, fleet: FleetView, text: str, rank: int, *, crowd: i
         return f"a worker that runs at most {count_of(crowd - 1, 'other call')}, since workers died while it ran"
     busy, slots = sum(each.busy[kind] for each in takers), sum(each.slots[kind] for each in takers)
     return f"a free slot on the queue {queue!r} ({busy:,} of {slots:,} busy)"
-
-
-def _at_limit(reader: Reader, limit: LaneLimit, now: int) -> str | None:
-    kind, _, name = limit.name.partition(":")
-    used, window = reader.ask(
-        ["HGET", reader.keys("gates"), limit.name],
-        ["LINDEX", reader.keys("window", limit.name), -(limit.rate or 1)],
-    )
-    if limit.concurrency and int(used or 0) >= limit.concurrency:
-        owner = f"the Limit {name!r}" if kind == "limit" else "the run's max_concurrency"
-        return f"a permit of {owner} ({int(used):,} of {limit.concurrency:,} in use)"
-    if limit.per and window and float(window) + limit.per >= now:
-        return f"the rate of the Limit {name!r} ({limit.rate:,} per {limit.per / 1000:g} s)"
-    return None

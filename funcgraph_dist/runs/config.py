@@ -1,7 +1,9 @@
 """Merging and checking a run's config."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
+from uuid import UUID
 
 from funcgraph_dist.types import CONF, Config, check_count
 
@@ -35,7 +37,15 @@ def merge(*configs: Mapping[str, Any] | None) -> Config:
     is_names = isinstance(without, list | tuple | set) and all(isinstance(name, str) for name in without)
     if not (is_names or isinstance(without, bool | None)):
         raise ValueError(f"{WITHOUT} must be a list of names, as in ['context'], or True for all.")
+    if not isinstance(key := merged[CONF].get("fairness_key"), str | int | UUID | None):
+        raise TypeError(f"fairness_key must be a string, a whole number or a UUID, not a {type(key).__name__}.")
     return merged
+
+
+def tenant_of(config: Config) -> str | None:
+    """The word under which runs with this `fairness_key` take their turns."""
+    key = config[CONF].get("fairness_key")
+    return None if key is None else "~" + hashlib.sha256(str(key).encode(errors="surrogatepass")).hexdigest()[:20]
 
 
 def for_tasks(config: Config) -> Config:

@@ -14,8 +14,9 @@ from funcgraph_dist.calls.stopping import stop_error
 from funcgraph_dist.errors import FuncgraphError
 from funcgraph_dist.runs import ending, streams
 from funcgraph_dist.storage.journal import events, fields, records
-from funcgraph_dist.storage.journal.records import ACTIVE, Outcome, RunRecord
+from funcgraph_dist.storage.journal.records import Outcome, RunRecord
 from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.statuses import ACTIVE
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import Chunk, RunStatus, Seconds, StreamMode, to_seconds
 
@@ -83,8 +84,10 @@ class Run:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"Run {self.id} is still {record['status']} after {seconds:g} s. It carries on.")
                 partition.send(commands.await_end(run_id=self.id))
+                # A caller inside a run also has to notice that it was stopped, and to pass on a rise in its rank.
+                patience = _WATCH_SECONDS if CURRENT.get() else partition.news.patience(_WATCH_SECONDS)
                 with _slot_given_up():
-                    async_bridge.wait(news, min(left, _WATCH_SECONDS))
+                    async_bridge.wait(news, min(left, patience))
 
     def _result(self, record: RunRecord) -> Any:
         if record["status"] == "cancelled":

@@ -14,6 +14,7 @@ from funcgraph_dist.calls.stopping import stop_error
 from funcgraph_dist.errors import ThreadBusyError
 from funcgraph_dist.pregel import checkpoint as checkpoints
 from funcgraph_dist.pregel.checkpoint import Checkpoint
+from funcgraph_dist.runs.config import tenant_of
 from funcgraph_dist.runs.given import Given
 from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.journal import fields, records
@@ -128,6 +129,7 @@ class Leg(Author):
             base=plan.base,
             unanswered=plan.unanswered,
             idempotency_key=idempotency_key,
+            tenant=tenant_of(plan.given.config) if plan.given else None,
         )
         with journal.gathering() as writes:
             self._write_plan()

@@ -11,8 +11,9 @@ from funcgraph_dist.runs.given import Given
 from funcgraph_dist.runs.opening import Plan, busy, let_stream_close
 from funcgraph_dist.runs.threads import load_checkpoint
 from funcgraph_dist.storage.journal import records
-from funcgraph_dist.storage.journal.records import ACTIVE, RunRecord, pending_questions
+from funcgraph_dist.storage.journal.records import RunRecord, pending_questions
 from funcgraph_dist.storage.journal.value import Value
+from funcgraph_dist.storage.redis.statuses import ACTIVE
 from funcgraph_dist.storage.saver import Thread
 from funcgraph_dist.types import CONF, Command, Config
 

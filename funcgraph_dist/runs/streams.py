@@ -57,7 +57,7 @@ def pages(
             if (ask_always or ended or not page) and is_over(after):
                 return
             partition.send(commands.follow_events(run_id=journal.run_id, seen=after))
-            async_bridge.wait(news, 2)
+            async_bridge.wait(news, partition.news.patience(2))
 
 
 class Chunks:

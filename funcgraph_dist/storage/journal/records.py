@@ -19,14 +19,10 @@ from funcgraph_dist.types import RunStatus
 
 Kind: TypeAlias = Literal["call", "sleep", "question", "nested", "note", "run"]
 
-# A call with one of these statuses has no outcome yet.
-OPEN = frozenset({"queued", "delayed", "joined", "running"})
 # A call with one of these statuses has ended without a result.
 UNSUCCESSFUL = frozenset({"failed", "cancelled"})
 # These are the ways in which the Lua library fails a call itself. `fault_error` gives the error for each.
 FAULTS = frozenset({"lost", "unknown", "purged", "corrupt"})
-# A run with one of these statuses has a leg under way, and keeps its thread busy.
-ACTIVE = frozenset({"running", "sleeping"})
 # A run with one of these statuses has stopped short, and carries on only if it is retried.
 RETRYABLE = frozenset({"failed", "cancelled", "abandoned"})
 
@@ -67,6 +63,8 @@ class CallState(TypedDict, total=False):
     due: int  # A sleep ends, or the next attempt is queued, at this time.
     lane: str
     rank: int
+    waiting_since: int  # It was first queued then, if it has been put back since.
+    costs: list[int]
     crowd: int  # Workers died while it ran, so it goes only to one that runs fewer calls than this.
     worker: str  # This is the id of the process that has the current attempt.
     host: str  # This is that worker's name.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, cast
 
 from funcgraph_dist.storage.redis.command import Argument, Command, Fenced, Reply
-from funcgraph_dist.storage.redis.lanes import Lane, SlotKind
+from funcgraph_dist.storage.redis.lanes import Lane
 
 # Redis refuses an author with one of these words, and withdraws an attempt with the last.
 StopReason: TypeAlias = Literal["full", "gone", "superseded", "cancelled", "withdrawn"]
@@ -60,15 +60,16 @@ class WorkerFacts:
     pool: str
 
 
-def offer_slots(
-    *, name: str, slots: Mapping[SlotKind, int], queues: Sequence[str], worker: WorkerFacts | None = None
+def offer_worker_slots(
+    *, name: str, sync_slots: int, async_slots: int, queues: Collection[str], tasks: Collection[str], facts: WorkerFacts
 ) -> Command[None]:
-    offer = {"name": name, "slots": slots, "queues": queues, **({"worker": vars(worker)} if worker else {})}
-    return Command("offer_slots", (json.dumps(offer),), _nothing)
+    """Workers that offer the same queues and tasks make up a crew, so both are sorted."""
+    offer = json.dumps({"queues": sorted(queues), "tasks": sorted(tasks)})
+    return Command("offer_worker_slots", (name, sync_slots, async_slots, offer, json.dumps(vars(facts))), _nothing)
 
 
-def add_known_task(*, task: str) -> Command[None]:
-    return Command("add_known_task", (task,), _nothing)
+def offer_local_slots(*, sync_slots: int, async_slots: int) -> Command[None]:
+    return Command("offer_local_slots", (sync_slots, async_slots), _nothing)
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,11 @@ class Refusals:
     def encode(self) -> str:
         fields: dict[str, object] = {}
         if self.crowded:
-            fields["full"] = {f"{depth} {rank} {task}": True for depth, rank, task in self.crowded}
+            fields["crowded"] = {f"{depth} {rank} {task}": True for depth, rank, task in self.crowded}
         if self.least_depth is not None:
-            fields |= {"stopping": True, "sync": self.least_depth, "async": self.least_depth}
+            fields["least_depth"] = self.least_depth
         if self.loop_is_stuck:
-            fields["stuck"] = True
+            fields["loop_is_stuck"] = True
         return json.dumps(fields) if fields else ""
 
 
@@ -136,8 +137,12 @@ def open_run(
     base: int | None = None,
     unanswered: Collection[str] = (),
     idempotency_key: str | None = None,
+    tenant: str | None = None,
 ) -> Command[Opened | Repeated | Literal["busy", "full"]]:
-    """Make the sender the one author of a thread, for a new run or for another leg of its latest one."""
+    """Make the sender the one author of a thread, for a new run or for another leg of its latest one.
+
+    Runs of one `tenant`, which is a word without spaces, take turns in the queue as one.
+    """
     options = {
         **vars(thread_options),
         "flow": flow,
@@ -148,6 +153,7 @@ def open_run(
         "base": base,
         "pending": " ".join(unanswered) or None,
         "key": idempotency_key,
+        "tenant": tenant,
     }
     stated = {name: value for name, value in options.items() if value is not None and value is not False}
     return Command("open_run", (run_id, leg, thread, json.dumps(stated)), _parse_opening)
@@ -276,10 +282,20 @@ def _spec_or_again(spec: bytes | Again) -> tuple[bytes, int, int]:
 
 
 def submit_call(
-    *, name: str, spec: bytes | Again, lane: Lane, cache: CacheRequest | None, watch_reads: bool
+    *,
+    name: str,
+    spec: bytes | Again,
+    lane: Lane,
+    cache: CacheRequest | None,
+    watch_reads: bool,
+    costs: Sequence[int] = (),
 ) -> Fenced[None]:
-    """Record a call and queue it. Its outcome comes as a `CallSettled`."""
-    arguments = name, *_spec_or_again(spec), lane.name, cache.encode() if cache else "", int(watch_reads)
+    """Record a call and queue it. Its outcome comes as a `CallSettled`.
+
+    `costs` has one for each limit of the lane, unless all are 1.
+    """
+    listed = json.dumps(costs) if costs else ""
+    arguments = name, *_spec_or_again(spec), lane.name, listed, cache.encode() if cache else "", int(watch_reads)
     return Fenced("submit_call", arguments, _nothing)
 
 
@@ -316,9 +332,14 @@ def answer_policy(*, asker: str, ticket: str, answer: bytes) -> Command[None]:
 Verdict: TypeAlias = Literal["done", "failed", "paused", "cancelled", "retry", "slept", "returned", "died"]
 
 
-def finish_attempt(*, worker_id: str, verdict: Verdict, payload: bytes = b"", delay_ms: int = 0) -> Fenced[None]:
-    """The payload is the result, the error, the questions, or the names of the sleeps, joined by spaces."""
-    return Fenced("finish_attempt", (worker_id, verdict, payload, delay_ms), _nothing)
+def finish_attempt(
+    *, worker_id: str, verdict: Verdict, payload: bytes = b"", delay_ms: int = 0, hold_ms: int = 0
+) -> Fenced[None]:
+    """The payload is the result, the error, the questions, or the names of the sleeps, joined by spaces.
+
+    The next attempt waits for `delay_ms`, and every call under the same rate limits for `hold_ms`.
+    """
+    return Fenced("finish_attempt", (worker_id, verdict, payload, delay_ms, hold_ms), _nothing)
 
 
 def give_up_slot(*, refusals: Refusals) -> Fenced[None]:
@@ -344,9 +365,20 @@ def check_fence() -> Fenced[None]:
     return Fenced("check_fence", (), _nothing)
 
 
-def list_own_legs() -> Command[list[str]]:
-    """The reply is the fences of the legs that Redis takes the sender to be coordinating."""
-    return Command("list_own_legs", (), lambda reply: _word(reply).split())
+@dataclass(frozen=True)
+class Legs:
+    fences: list[str]
+    next_page: int  # This is 0 after the last.
+
+
+def list_own_legs(*, page: int = 0) -> Command[Legs]:
+    """The legs that Redis takes the sender to be coordinating."""
+    return Command("list_own_legs", (page,), lambda reply: Legs(reply[1].decode().split(), int(reply[0])))
+
+
+def count_jobs() -> Command[int]:
+    """The reply is how many attempts Redis takes the sender to have."""
+    return Command("count_jobs", (), lambda reply: int(reply[0]))
 
 
 def reconcile_jobs(*, cursor: bytes, fences: Collection[str]) -> Command[None]:

@@ -1,7 +1,7 @@
-"""The Lua program. A batch of verbs is one call of it, so Redis applies all of the batch or none of it.
+"""The Lua library. A batch of commands is one call of it, so Redis applies all of the batch or none of it.
 
-It is a function library, which Redis sets up once. A script would define all its functions again for each batch, and
-that takes longer than a small batch's work.
+Redis sets up a function library once. A script would define all its functions again for each batch, and that takes
+longer than a small batch's work.
 """
 
 import functools
@@ -9,44 +9,39 @@ import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import hiredis
 import redis
 from redis.exceptions import OutOfMemoryError, ResponseError
 
-from funcgraph_dist.storage.redis import keys
+from funcgraph_dist.storage.redis import keys, statuses
 from funcgraph_dist.storage.redis.command import Argument, Command, Reply
 
 _SLICE = 2**18
-
-# Lua sees only what was declared above it, so the shared parts are in order of use.
-_SHARED = (
-    "records",
-    "events",
-    "seats",
-    "queue",
-    "cache",
-    "calls",
-    "runs",
-    "threads",
-    "admission",
-    "processes",
-    "upgrade",
-)
 
 
 @functools.cache
 def _library() -> tuple[str, str]:
     """Its name and source. The name follows the content, so each version of a rolling deploy calls its own."""
     folder = files(__package__) / "lua"
-    verbs = sorted((folder / "commands").iterdir(), key=lambda file: file.name)
-    parts = [folder / f"{name}.lua" for name in ("state", *_SHARED)]
-    parts += [*verbs, folder / "batch.lua", folder / "entry.lua"]
-    state, *rest = (part.read_text("utf-8") for part in parts)
-    source = "\n".join([state, keys.LUA, f"local FORMAT = {keys.FORMAT}", *rest])
+    first, last = folder / "state.lua", folder / "entry.lua"
+    modules = [file for file in _files_in(folder) if file.name not in (first.name, last.name)]
+    # Each file is a block, which keeps its locals private. Commands come after the modules that they are made from.
+    blocks = [f"do\n{file.read_text('utf-8')}end" for file in (*modules, *_files_in(folder / "commands"), last)]
+    constants = [f"local FORMAT = {keys.FORMAT}", _set("OPEN", statuses.OPEN), _set("UNENDED", statuses.UNENDED)]
+    source = "\n".join([first.read_text("utf-8"), keys.LUA, *constants, *blocks])
     name = f"funcgraph_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     return name, f"#!lua name={name}\nlocal NAME = '{name}'\n{source}"
+
+
+def _files_in(folder: Traversable) -> list[Traversable]:
+    return sorted((file for file in folder.iterdir() if file.name.endswith(".lua")), key=lambda file: file.name)
+
+
+def _set(name: str, members: frozenset[str]) -> str:
+    return f"local {name} = {{ {', '.join(f'{member} = true' for member in sorted(members))} }}"
 
 
 def flatten(batch: Sequence[Command[object]]) -> list[Argument]:

@@ -1,4 +1,4 @@
-"""Every message that Redis sends to a process's inbox, as a dataclass. `lua/events.lua` has the sending side."""
+"""Every message that Redis sends to a process's inbox, as a dataclass. `lua/messages.lua` has the sending side."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

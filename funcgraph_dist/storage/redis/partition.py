@@ -48,7 +48,7 @@ class Partition:
         # These are called when the listener has handled what it read, which may be nothing.
         self.on_listen: list[Callable[[], None]] = []
         # These are called when Redis has reaped this process, or has lost some of its writes.
-        self.on_forgotten: list[Callable[[], None]] = []
+        self.on_forgotten: list[Callable[[], None]] = [self.news.wake_all]
         # These are called with the fence of an author whose write Redis will never take, and give what to send for it.
         self.on_refused: list[Callable[[str, SerializationError], Command[object]]] = []
         # The first are called as the partition is closed, and the second after that if one of its threads has died.

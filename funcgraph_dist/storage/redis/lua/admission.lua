@@ -3,253 +3,241 @@
 -- A job goes straight to the inbox of a worker that has a free slot and knows the task, and its owner is recorded in
 -- the same step. Nothing is prefetched, so priority, fairness, limits and cancel hold until the moment a call starts.
 
-local function rate_left(gate)
-  if not gate.rate then return math.huge end
-  local window = key('window', gate.name)
-  local oldest = tonumber(redis_call('LINDEX', window, 0))
-  while oldest and oldest + gate.per < now do
-    redis_call('LPOP', window)
-    oldest = tonumber(redis_call('LINDEX', window, 0))
-  end
-  local left = gate.rate - redis_call('LLEN', window)
-  if left <= 0 then set_timer('gate', gate.name, oldest + gate.per + 1) end
-  return left
+-- However much the batch's commands have done, admission gets this much of a budget.
+local LEAST_WORK = BUDGET / 2
+local MOST_PER_TURN = 64
+
+function Admission.is_willing(process, group)
+  local refusals = process.refusals
+  if not refusals then return true end
+  if refusals.least_depth and not group.is_local and group.depth < refusals.least_depth then return false end
+  if refusals.loop_is_stuck and group.kind == 'async' then return false end
+  return not (refusals.crowded and refusals.crowded[group.depth .. ' ' .. group.rank .. ' ' .. group.task])
 end
 
--- How many attempts the lane's gates allow now. A gate that allows none blocks the lane until it opens.
-local function pass_gates(lane)
-  local room = grants_left
-  for _, gate in ipairs(lane.gates) do
-    room = math.min(room, permits_left(gate), rate_left(gate))
-    if room <= 0 then
-      redis_call('ZADD', key('parked', gate.name), 'NX', now - (lane.priority or 0) * PRIORITY_BAND, lane.text)
-      redis_call('ZADD', key('lanes', lane.pool), '+inf', lane.text)
-      return 0
+local function can_take(process, group) return Admission.is_willing(process, group) and Blame.has_room(process, group) end
+
+-- A batch is gathered on one worker, so its calls go to the same one until it is full.
+local function filling_worker(group)
+  local id, count = string.match(redis_call('HGET', key('filling'), group.name) or '', '(%S+) (%d+)')
+  local process = id and Records.process(id)
+  if process and Slots.free(process, group.kind) > 0 and can_take(process, group) then
+    for _, name in ipairs(Crews.serving(group)) do
+      if name == Crews.slots_of(process, group.kind) then return process, tonumber(count) end
     end
   end
-  return room
 end
 
--- Attempts that have started get permits before calls that have not.
-local function seat_wakers(name)
-  while true do
-    local entry = redis_call('LPOP', key('wakers', name))
-    if not entry then break end
-    local process_id, fence = string.match(entry, '(%S+) (%S+)')
-    local process = get_process(process_id)
-    local closed = process and reseat(process, fence)
-    if closed then redis_call('LPUSH', key('wakers', closed), entry) else send(process_id, 'slot_back', fence) end
-    if closed == name then return end
+local function count_into_batch(group, process)
+  local filling, count = filling_worker(group)
+  count = filling == process and count + 1 or 1
+  if count < group.batch then
+    redis_call('HSET', key('filling'), group.name, process.id .. ' ' .. count)
+  else
+    redis_call('HDEL', key('filling'), group.name)
   end
 end
 
-local function knows(process_id, task)
-  local pair = process_id .. task
-  if known[pair] == nil then known[pair] = redis_call('SISMEMBER', key('knows', process_id), task) == 1 end
-  return known[pair]
-end
-
-local function is_willing(process, lane)
-  return process
-    and free_slots(process, lane.kind) > 0
-    and lane.depth >= (process.floors[lane.kind] or 0)
-    and not (process.floors.stuck and lane.kind == 'async')
-    and not (process.floors.full and process.floors.full[lane.depth .. ' ' .. (lane.rank or 0) .. ' ' .. lane.task])
-    and (lane.private or knows(process.id, lane.task))
-end
-
--- Whether one more attempt keeps every suspect, this one included, within its crowd.
-local function has_room(process, lane)
-  if not (lane.crowd or process.crowds or process.reserved) then return true end
-  if process.reserved and (lane.crowd or math.huge) > process.reserved then return false end
-  local running = count_running(process)
-  for crowd in pairs(process.crowds or {}) do
-    if running >= tonumber(crowd) then return false end
-  end
-  return running < (lane.crowd or math.huge)
-end
-
-local function can_take(process, lane) return is_willing(process, lane) and has_room(process, lane) end
-
--- A busy fleet would never be quiet enough for a suspect, so one worker takes nothing else until it is. Its attempts
--- may last for hours, though, so it holds out for three leases, and then works as usual for as long again.
-local function reserve_worker(candidates, lane)
-  local chosen
-  for at = 1, #candidates, 2 do
-    local process = get_process(candidates[at])
-    if is_willing(process, lane) then
-      if process.reserved then return end
-      if now > (process.reserved_at or 0) + 6 * process.lease then chosen = chosen or process end
+local function choose_worker(group)
+  local chosen = group.batch and filling_worker(group)
+  if chosen then return chosen end
+  for _, name in ipairs(Crews.serving(group)) do
+    local process = Slots.find(name, can_take, group)
+    if process and not (chosen and Slots.free(chosen, group.kind) >= Slots.free(process, group.kind)) then
+      chosen = process
     end
   end
-  if chosen and count_running(chosen) >= lane.crowd then
-    chosen.reserved, chosen.reserved_at, changed_processes[chosen] = lane.crowd, now, true
-  end
-end
-
--- The suspect may have gone to another worker, or have been cancelled.
-local function end_reservation(process)
-  if not process.reserved then return end
-  local is_quiet = count_running(process) < process.reserved
-  if is_quiet or now > process.reserved_at + 3 * process.lease then
-    process.reserved, process.freed, changed_processes[process] = nil, true, true
-    if is_quiet then process.reserved_at = nil end
-  end
-end
-
--- A suspect that has outlived its earlier attempts by far is probably innocent, and no longer keeps others away.
-function timer_actions.trial(subject)
-  local process_id, fence = string.match(subject, '(%S+) (%S+)')
-  local process = get_process(process_id)
-  if not process then return end
-  local is_running, number, lane = read_seat(process, fence)
-  if not lane then return end
-  local cleared = get_lane(string.match(lane.text, '{.*'))
-  if is_running then
-    occupy(process, lane, -1)
-    occupy(process, cleared, 1)
-  end
-  write_seat(process, fence, is_running, number, cleared)
+  return chosen
 end
 
 local function grant(call, lane, process)
-  local run = call.run
-  local spec = call.spec or redis_call('HGET', key('journal', run.id), call.name)
-  if not spec then return settle(call, 'failed', nil, 'corrupt') end
+  local spec = call.spec or redis_call('HGET', key('journal', call.run.id), call.name)
+  if not spec then return Calls.settle(call, 'failed', nil, 'corrupt') end
   call.status, call.attempt, call.started = 'running', call.attempt + 1, now
-  call.worker, call.host, changed_calls[call] = process.id, process.name, true
-  occupy(process, lane, 1)
-  for _, gate in ipairs(lane.gates) do
-    if gate.rate then
-      redis_call('RPUSH', key('window', gate.name), now)
-      redis_call('PEXPIRE', key('window', gate.name), gate.per + 1000)
-    end
-  end
-  local fence = fence_of(call)
-  process.grants = (process.grants or 10 * now) + 1 -- They go on rising if Redis forgets the worker.
-  if process.reserved then process.reserved, process.reserved_at = nil, nil end
-  write_seat(process, fence, true, process.grants, lane)
-  if lane.crowd then
-    local trial = math.max(3 * process.lease, 1.5 * (call.lasted or 0))
-    set_timer('trial', process.id .. ' ' .. fence, now + trial)
-  end
-  local facts = (call.failures or '0') .. (call.retrying and ' 1 ' or ' 0 ') .. run.leg .. ' ' .. (call.first or now_text)
-  send_about(call, process.id, 'job', fence, facts .. ' ' .. process.grants .. (call.watched and ' 1 ' or ' 0 ') .. (call.losses or 0), run.thread or '', lane.text, spec)
+  call.worker, call.host, call.tenant = process.id, process.name, nil
+  changed.calls[call] = true
+  local group, fence = lane.group, Calls.fence_of(call)
+  if group.batch then count_into_batch(group, process) end
+  Slots.take(process, fence, lane.shape, call.costs)
+  Limits.charge(lane, call.costs)
+  if group.crowd then Blame.begin_trial(process, call) end
+  Messages.job(call, process, lane.shape, spec)
 end
 
-local function admit(name)
-  local heads = redis_call('ZRANGE', key('lanes', name), 0, 1, 'WITHSCORES')
-  if #heads == 0 then return end
-  local free = redis_call('ZREVRANGE', key('free', name), 0, -1, 'WITHSCORES')
-  local pool, slots, skipped, at = get_pool(name), 0, 0, -1
-  for index = 2, #free, 2 do slots = slots + math.floor(free[index]) end
+local function is_contended(name) return redis_call('EXISTS', key('blocked', name)) == 1 end
 
-  local function next_taker(lane)
-    for _ = 1, #free / 2 do
-      at = (at + 2) % #free
-      local process = get_process(free[at])
-      if can_take(process, lane) then return process end
-    end
+-- A call that nothing is waiting ahead of starts without ever being written to the queue.
+local function start_at_once(call, lane)
+  for _, name in ipairs(Crews.serving(lane.group)) do
+    if Queue.has_backlog(name) then return false end
   end
+  for _, rule in ipairs(lane.rules) do
+    if is_contended(rule.name) then return false end
+  end
+  local process = choose_worker(lane.group)
+  if not process or Limits.blocking(lane, call) then return false end
+  spend(1)
+  grant(call, lane, process)
+  return true
+end
 
-  -- Grant the lane's calls up to the next lane's turn. False if no worker could take the first.
-  local function serve(lane, room)
-    local entries = redis_call('ZRANGEBYSCORE', key('lane', lane.text), '-inf', heads[4] or '+inf', 'LIMIT', 0, room)
-    local taken = 0
-    for _, id in ipairs(entries) do
-      local call = get_call(id)
-      if not call or call.status ~= 'queued' then
-        set_aside(id)
-      elseif call.run.over then
-        isolate(id, settle, call, 'cancelled')
-      else
-        local process = next_taker(lane)
-        if not process then break end
-        isolate(id, grant, call, lane, process)
-        slots = slots - 1
-      end
-      redis_call('ZREM', key('lane', lane.text), id)
-      taken = taken + 1
+local function take_in(call, at_front)
+  if call.status ~= 'queued' or call.run.erased then return end
+  local lane = Lanes.of(call)
+  -- Once a call of this batch has had to wait, no later one may overtake it.
+  if next(pending.lanes) or call.run.over or not start_at_once(call, lane) then Queue.push(call, lane, at_front) end
+end
+
+local function take_in_arrivals()
+  local arrivals = pending.arrivals
+  pending.arrivals = {}
+  for _, arrival in ipairs(arrivals) do
+    Garbage.isolate(arrival.call.id, take_in, arrival.call, arrival.at_front)
+  end
+  Queue.update_lanes()
+end
+
+-- The call that an entry of a lane stands for, unless the entry is only to be dropped.
+local function startable(id)
+  local call = Records.call(id)
+  if not call or call.status ~= 'queued' then return Garbage.set_aside(id) end
+  if not call.run.over then return call end
+  Garbage.isolate(id, Calls.settle, call, 'cancelled')
+end
+
+-- Give a lane its turn: up to `most` of its calls. Returns false if no worker could take the first.
+local function serve_lane(lane, turn, most)
+  local ids = redis_call('ZRANGE', key('lane', lane.name), 0, most)
+  local taken, blocking = 0, nil
+  while taken < math.min(most, #ids) do
+    local id = ids[taken + 1]
+    local call = startable(id)
+    if call then
+      local process = choose_worker(lane.group)
+      blocking = process and Limits.blocking(lane, call)
+      if not process or blocking then break end
+      Garbage.isolate(id, grant, call, lane, process)
     end
-    if taken == 0 and #entries > 0 then
-      if lane.crowd then reserve_worker(free, lane) end
-      return false
-    end
-    grants_left = grants_left - taken
-    pool.clock = math.max(pool.clock + 1, heads[2] % PRIORITY_BAND)
-    relist(lane)
+    taken = taken + 1
+  end
+  if taken == 0 and #ids > 0 and not blocking then return false end
+  spend(1 + taken)
+  if taken > 0 then redis_call('ZREM', key('lane', lane.name), unpack(ids, 1, taken)) end
+  if taken == 0 and blocking then
+    Queue.block(lane, blocking, turn)
+  else
+    Queue.end_turn(lane, turn, taken == #ids)
+  end
+  -- A limit wakes one lane at a time, and each that has been looked at passes that on to the next.
+  for _, rule in ipairs(lane.rules) do
+    if rule.name ~= blocking then Limits.reconsider(rule.name) end
+  end
+  return true
+end
+
+-- Serve the group's first lane. Returns false if it has none that could be.
+local function serve_group(group, has_rival)
+  local heads = redis_call('ZRANGEBYSCORE', key('lanes', group.name), '-inf', '(+inf', 'WITHSCORES', 'LIMIT', 0, 2)
+  if #heads == 0 then
+    Queue.unlist_group(group)
     return true
   end
+  local readable, lane = pcall(Lanes.named, heads[1])
+  if not readable or lane.group ~= group then
+    Garbage.set_aside(heads[1])
+    redis_call('ZREM', key('lanes', group.name), heads[1])
+    return true
+  end
+  local process = choose_worker(group)
+  if not process then
+    if group.crowd then Blame.reserve_worker(group) end
+    return false
+  end
+  -- A lane that nobody is waiting behind fills the worker in one turn.
+  local is_alone = not (has_rival or heads[3] or #lane.rules > 0)
+  local slots = is_alone and math.min(math.ceil(Slots.free(process, group.kind)), MOST_PER_TURN) or 1
+  local most = (#lane.rules == 0 and group.batch or 1) * slots
+  return serve_lane(lane, tonumber(heads[2]), page_size(most))
+end
 
-  while slots > 0 and #heads > 0 and heads[2] ~= 'inf' do
-    if grants_left <= 0 then
-      set_timer('pool', name, now)
+-- Fill the free slots of one name from the groups that are ready for them.
+local function fill_slots(name)
+  local skipped = 0
+  while Queue.has_backlog(name) and Slots.best(name) do
+    -- The limits that have room must first wake the lanes that they blocked, or those would be overtaken.
+    if work_left <= 0 or next(pending.limits) then
+      pending.crews[name] = true
+      return
+    end
+    local heads = redis_call('ZRANGE', key('ready', name), skipped, skipped + 1)
+    if #heads == 0 then return end
+    local readable, group = pcall(Lanes.group, heads[1])
+    local is_served_here = false
+    for _, serving in ipairs(readable and group.name == heads[1] and Crews.serving(group) or {}) do
+      is_served_here = is_served_here or serving == name
+    end
+    if not is_served_here then
+      redis_call('ZREM', key('ready', name), heads[1])
+    elseif not serve_group(group, heads[2]) then
+      skipped = skipped + 1
+    end
+  end
+end
+
+-- Look at a lane that the limit blocks. Returns true if that used up or moved anything.
+local function wake_lane(name, group, lane_name)
+  local readable, lane = pcall(Lanes.named, lane_name)
+  if not readable or lane.group ~= group then return Queue.remove_blocked(name, group, lane_name) ~= nil end
+  local id = redis_call('ZRANGE', key('lane', lane.name), 0, 0)[1]
+  local call = id and Records.call(id)
+  if call and call.status == 'queued' and Limits.blocking(lane, call) == name then return false end
+  local turn = Queue.remove_blocked(name, group, lane.name)
+  if not turn then return Limits.drop_claims(lane) end
+  Limits.start_claims_grace(name, lane)
+  Queue.list_lane(lane, turn)
+  return serve_group(group, true)
+end
+
+-- Offer a limit's room: to attempts that want their permits back, then to a lane that has claimed it, and then to
+-- each group in turn. One grant ends the offer, which is then made again from the start.
+local function offer_limit(name)
+  if not Slots.serve_returning(name) then return end
+  local claimant = Limits.claimant(name)
+  if claimant and wake_lane(name, Lanes.named(claimant).group, claimant) then return Limits.reconsider(name) end
+  for _, group_name in ipairs(redis_call('ZRANGE', key('blocked', name), 0, -1)) do
+    local readable, group = pcall(Lanes.group, group_name)
+    local lane_name = readable and group.name == group_name and Queue.first_blocked(name, group)
+    if not lane_name then
+      redis_call('ZREM', key('blocked', name), group_name)
+    elseif wake_lane(name, group, lane_name) then
+      return Limits.reconsider(name)
+    end
+  end
+end
+
+function on_timer.fill_slots(name) pending.crews[name] = true end
+
+function Admission.run()
+  work_left = math.max(work_left, LEAST_WORK)
+  take_in_arrivals()
+  while work_left > 0 do
+    local limit, slots = next(pending.limits), next(pending.crews)
+    if limit then
+      spend(0.5)
+      pending.limits[limit] = nil
+      Garbage.isolate(limit, offer_limit, limit)
+    elseif slots then
+      pending.crews[slots] = nil
+      Garbage.isolate(slots, fill_slots, slots)
+    else
       break
     end
-    local readable, lane = pcall(get_lane, heads[1])
-    if readable and lane.pool == name then
-      local room = pass_gates(lane)
-      if room > 0 and not serve(lane, math.min(room, slots)) then skipped = skipped + 1 end
-    else
-      set_aside(heads[1])
-      redis_call('ZREM', key('lanes', name), heads[1])
-    end
-    heads = redis_call('ZRANGE', key('lanes', name), skipped, skipped + 1, 'WITHSCORES')
+    take_in_arrivals()
   end
-  redis_call('HSET', key('pools'), name, pool.clock)
-end
-
--- Offer a gate to the lanes that it blocked, one at a time: by priority, then whichever has waited longest. Their
--- turns cannot decide it, since those of different pools, or of a lane that has stood still, do not compare.
-local function unpark(name)
-  local parked = key('parked', name)
-  for _ = 1, redis_call('ZCARD', parked) do
-    local text = redis_call('ZRANGE', parked, 0, 0)[1]
-    local readable, lane = pcall(get_lane, text)
-    for _, gate in ipairs(readable and lane.gates or {}) do
-      if gate.name == name and math.min(permits_left(gate), rate_left(gate)) <= 0 then return end
-    end
-    redis_call('ZREM', parked, text)
-    if readable then
-      relist(lane)
-      admit(lane.pool)
-    else
-      set_aside(text)
-    end
+  for name in pairs(pending.limits) do
+    Timers.carry_over('limit', name)
   end
-end
-
-local function admit_all()
-  for name in pairs(opened_gates) do isolate(name, seat_wakers, name) end
-  if next(opened_gates) then
-    for process in pairs(changed_processes) do publish_slots(process) end
-    for name in pairs(opened_gates) do isolate(name, unpark, name) end
+  for name in pairs(pending.crews) do
+    Timers.carry_over('fill_slots', name)
   end
-  repeat
-    for lane in pairs(unlisted_lanes) do
-      isolate(lane.text, relist, lane)
-      unlisted_lanes[lane], stirred_pools[lane.pool] = nil, true
-    end
-    for process in pairs(changed_processes) do publish_slots(process) end
-    local name = next(stirred_pools)
-    if name then
-      stirred_pools[name] = nil
-      isolate(name, admit, name)
-    end
-  until not name
-end
-
-function timer_actions.gate(name) opened_gates[name] = true end
-function timer_actions.pool(name) stirred_pools[name] = true end
-
--- Fail a page of the lane's calls, and say how many.
-local function fail_lane(lane, fault)
-  local ids = redis_call('ZRANGE', key('lane', lane.text), 0, 999)
-  for _, id in ipairs(ids) do
-    local call = get_call(id)
-    if call and call.status == 'queued' then isolate(id, settle, call, 'failed', nil, fault) end
-    redis_call('ZREM', key('lane', lane.text), id)
-  end
-  relist(lane)
-  return #ids
 end

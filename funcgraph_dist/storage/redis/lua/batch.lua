@@ -1,18 +1,12 @@
--- batch: apply one process's commands in order, admit what they made possible, and save. Safe to repeat.
+-- A batch: apply one process's commands in order, admit what they have made possible, and save. It is safe to repeat.
 --
 -- KEYS   the namespace's prefix
--- ARGV   process id, batch number (0 for one that is harmless twice), lease in ms, its first unread inbox entry;
---        then for each command its name, how many arguments it has, and those
--- Reply  ms until a timer is due ('' if none is known); 'new' if the process was not registered, 'gap' if Redis has
---        lost its previous batch, else ''; then for each command that replied its index, how many values it gave, and those
+-- ARGV   the process's id, the batch's number (0 for one that is harmless twice), its lease in ms, and the first entry
+--        of its inbox that it has not read; then for each command its name, how many arguments it has, and those
+-- Reply  ms until a timer is due, or '' if none is known; 'new' if the process was not registered, 'gap' if Redis has
+--        lost its previous batch, or ''; then for each command that replied its index, how many values it gave, and those
 
-local function register(process_id, lease, unread, is_first_batch)
-  me = { id = process_id, lease = lease, pools = {}, slots = {}, busy = {}, floors = {} }
-  processes[process_id], changed_processes[me] = me, true
-  -- Its inbox goes on from where it has read to, even on a new primary whose clock is behind.
-  if not is_first_batch then redis.pcall('XADD', key('inbox', process_id), 'MAXLEN', 0, unread, 'start', '') end
-  renew(me)
-end
+local BATCHES_PER_TRIM = 8
 
 local function apply_commands(args, reply)
   local at, index = 5, 0
@@ -24,50 +18,62 @@ local function apply_commands(args, reply)
     if values then
       reply[#reply + 1] = index
       reply[#reply + 1] = #values
-      for _, value in ipairs(values) do reply[#reply + 1] = value end
+      for _, value in ipairs(values) do
+        reply[#reply + 1] = value
+      end
     end
     at, index = last + 1, index + 1
   end
 end
 
-local function save_all()
-  isolate('lengths', save_lengths)
-  for call in pairs(changed_calls) do call.unsaved = not isolate(call.id, save_call, call) end
-  for run in pairs(changed_runs) do isolate(run.id, save_run, run) end
-  for process in pairs(changed_processes) do redis_call('HSET', key('processes'), process.id, cjson.encode(process)) end
-  for task, of_task in pairs(counters) do
-    for what, amount in pairs(of_task) do redis.pcall('HINCRBY', key('stats'), what .. ' ' .. task, amount) end
-  end
+-- Most batches reply nothing, so a reply is kept only if it says something.
+local function keep_reply(process_id, number, reply)
+  if reply[2] == '' and not reply[3] then return end
+  redis_call('DEL', key('reply', process_id))
+  redis_call('RPUSH', key('reply', process_id), number, unpack(reply))
 end
 
-local function batch(keys, args, full)
-  begin_batch(keys[1], full)
-  local process_id, number, unread, reply_key = args[1], args[2], args[4], key('reply', args[1])
-  local reply = { '', '' }
-  if number ~= '0' then
-    -- A batch held up in a dead connection can arrive even after the one that followed it. Nobody reads that reply.
-    local latest = tonumber(redis_call('LINDEX', reply_key, 0)) or 0
-    if latest >= tonumber(number) then return redis_call('LRANGE', reply_key, 1, -1) end
-    if latest + 1 < tonumber(number) then reply[2] = 'gap' end
-  end
+local function repeat_reply(process_id, number)
+  local kept = redis_call('LRANGE', key('reply', process_id), 0, -1)
+  return tonumber(table.remove(kept, 1)) == number and kept or { 0, '' }
+end
 
-  me = get_process(process_id)
-  if not me and number == '0' then return reply end
+local function save()
+  -- Whatever goes wrong in admission, the outcomes that the commands have just recorded must still be saved.
+  Garbage.isolate('admission', Admission.run)
+  Garbage.isolate('slots', Slots.publish_all)
+  Garbage.isolate('queue', Queue.save)
+  Garbage.isolate('limits', Limits.save)
+  Records.save()
+  Messages.deliver()
+end
+
+function Batch.apply(keys, args, is_full)
+  begin_batch(keys[1], is_full)
+  local process_id, number, unread = args[1], tonumber(args[2]), args[4]
+  local reply = { '', '' }
+  me = Records.process(process_id)
+  if not me and number == 0 then return reply end
+  local older = not me and Upgrade.run()
+  if older then return redis.error_reply('OLDER ' .. older) end
+  if number > 0 then
+    local latest = tonumber(redis_call('SET', key('batch', process_id), number, 'GET')) or 0
+    -- A batch that was held up in a dead connection can arrive even after the one that followed it.
+    if latest > number then redis_call('SET', key('batch', process_id), latest) end
+    if latest >= number then return repeat_reply(process_id, number) end
+    if latest + 1 < number then reply[2] = 'gap' end
+  end
   if not me then
-    local older = upgrade_format()
-    if older then return redis.error_reply('OLDER ' .. older) end
-    register(process_id, tonumber(args[3]), unread, number == '1')
+    Processes.register(process_id, tonumber(args[3]), unread)
     reply[2] = 'new'
   end
-  if number ~= '0' then redis_call('DEL', reply_key) end
-  if unread ~= '' then redis_call('XTRIM', key('inbox', process_id), 'MINID', unread) end
+  if number > 0 and (number % BATCHES_PER_TRIM == 0 or args[5] == 'tick') then
+    redis_call('XTRIM', key('inbox', process_id), 'MINID', unread)
+    if redis_call('EXISTS', key('inbox', process_id)) == 0 then Messages.open_inbox(process_id, unread) end
+  end
   apply_commands(args, reply)
-  -- Whatever goes wrong in admission, the outcomes that the commands have just recorded must still be saved.
-  isolate('admission', admit_all)
-  save_all()
-  deliver_messages()
-
-  if soonest_timer then reply[1] = math.max(0, soonest_timer - now) end
-  if number ~= '0' and processes[process_id] then redis_call('RPUSH', reply_key, number, unpack(reply)) end
+  save()
+  if soonest_timer then reply[1] = math.max(0, math.ceil(soonest_timer - now)) end
+  if number > 0 and loaded.processes[process_id] then keep_reply(process_id, number, reply) end
   return reply
 end

@@ -1,29 +1,64 @@
--- The life of a call: queued, delayed (a retry or a sleep), joined (to an identical cached call) or running, and then
--- settled as done, failed, paused or cancelled. A call without a lane is a sleep.
+-- The life of a call. It is queued, delayed (for a retry, or as a sleep), joined (to an identical cached call) or
+-- running, and is then settled as done, failed, paused or cancelled.
 
-local OPEN = { queued = true, delayed = true, joined = true, running = true }
 local DURATION_BOUNDS = { 5, 25, 100, 500, 2500, 10000, 60000, 300000 }
-local settle, end_run
 
--- The job that carries a started run's body. It ends with its run, so the run does not count it as open.
-local function is_carrier(call) return call.name == call.run.carrier end
+function Calls.fence_of(call) return call.id .. '#' .. call.attempt end
 
-local function fence_of(call) return call.id .. '#' .. call.attempt end
+-- This holds for an open call. A task's call has its lane for as long as it is open.
+local function is_sleep(call) return not call.lane end
 
-local function announce(call)
-  local outcome = call.outcome or redis_call('HGET', key('journal', call.run.id), call.name .. ':outcome')
-  local facts = (call.fault or call.status) .. ' ' .. call.order .. ' ' .. (call.reads or '')
-  send_about(call, call.waiter, 'outcome', call.id, facts, outcome)
-end
+-- The job that runs a started run's body ends with its run, so the run does not count it as open.
+function Calls.is_body(call) return call.name == call.run.carrier end
+
+local function task_of(call) return Lanes.shape(call.lane).group.task end
 
 local function count_open(call, change)
-  local run = call.run
-  changed_runs[run] = true
-  if call.lane then run.open = run.open + change else run.sleeps = run.sleeps + change end
+  local run, counter = call.run, is_sleep(call) and 'sleeps' or 'open'
+  run[counter], changed.runs[run] = run[counter] + change, true
+end
+
+local function delay(call, due)
+  call.status, call.due, call.waiting_since, changed.calls[call] = 'delayed', due, nil, true
+  Timers.set('call', call.id, due)
+end
+
+function on_timer.call(id)
+  local call = Records.call(id)
+  if not call or call.status ~= 'delayed' then return end
+  if not is_sleep(call) then return Queue.add(call, true) end
+  Calls.settle(call, 'done')
+  if call.run.status == 'sleeping' then Runs.wake(call.run) end
+end
+
+function Calls.begin_task(call)
+  count_open(call, 1)
+  Events.log(call.run, 'call', call.name)
+  if call.cache then
+    Cache.look_up(call)
+  else
+    Queue.add(call)
+  end
+end
+
+-- A sleep keeps its deadline when it is cancelled, for a run that is carried on afterwards.
+function Calls.begin_sleep(call, milliseconds)
+  count_open(call, 1)
+  delay(call, call.due or now + milliseconds)
+end
+
+-- When the first of these sleeps ends. It is now if one of them is no longer running.
+function Calls.first_waking(run, names)
+  local first = math.huge
+  for name in string.gmatch(names, '%S+') do
+    local sleep = Records.call(run.id .. '-' .. name)
+    first = math.min(first, sleep and sleep.status == 'delayed' and sleep.due or now)
+  end
+  return first
 end
 
 -- Keep the worker and times of an attempt that will not be the last.
-local function archive(call, how, payload)
+function Calls.archive(call, how, payload)
   local past = { host = call.host, queued = call.queued, started = call.started, ended = call.ended or now, how = how }
   local field = call.name .. ':' .. call.attempt
   redis_call('HSET', key('journal', call.run.id), field, cjson.encode(past), field .. ':outcome', payload or '')
@@ -31,49 +66,9 @@ local function archive(call, how, payload)
   call.worker, call.host, call.started, call.ended = nil, nil, nil, nil
 end
 
--- Give the call a cached result, or have it wait for an identical call, or else queue it.
-local function look_up(call, at_front)
-  local request = parse_cache(call.cache)
-  local payload, reads = cache_get(request, call.run)
-  if payload then
-    call.cached, call.reads, call.cache, call.flight = true, reads, nil, nil
-    return settle(call, 'done', payload)
-  end
-  call.flight = flight_for(request)
-  if redis_call('RPUSH', flight_key(call), call.id) == 1 then return enqueue(call, at_front) end
-  call.status, changed_calls[call] = 'joined', true
-end
-
-local function begin_call(call)
-  count_open(call, 1)
-  if call.cache then look_up(call) else enqueue(call) end
-end
-
--- When the call that computes a cache entry settles, those that joined it look again. If it failed, the first takes over.
-local function leave_flight(call)
-  local flight, request = flight_key(call), parse_cache(call.cache)
-  call.cache, call.flight = nil, nil
-  local led = redis_call('LINDEX', flight, 0) == call.id
-  redis_call('LREM', flight, 1, call.id)
-  if call.status == 'done' then cache_put(request, call.outcome, call, call.run) end
-  if not led then return end
-  local ids = redis_call('LRANGE', flight, 0, call.status == 'done' and -1 or 0)
-  while #ids > 0 and call.status ~= 'done' do
-    local waiter = get_call(ids[1])
-    if waiter and waiter.status == 'joined' then return enqueue(waiter, true) end
-    redis_call('LPOP', flight)
-    ids = redis_call('LRANGE', flight, 0, 0)
-  end
-  redis_call('DEL', flight)
-  for _, id in ipairs(ids) do
-    local waiter = get_call(id)
-    if waiter and waiter.status == 'joined' then look_up(waiter, true) end
-  end
-end
-
 local function count_outcome(call)
-  local task = get_lane(call.lane).task
-  count(task, call.cached and 'cached' or call.status)
+  local task = task_of(call)
+  Records.count(task, call.cached and 'cached' or call.status)
   if not call.started then return end
   local took, bucket = now - call.started, 'inf'
   for _, bound in ipairs(DURATION_BOUNDS) do
@@ -82,64 +77,89 @@ local function count_outcome(call)
       break
     end
   end
-  count(task, bucket)
-  if took > 0 then count(task, 'ms', took) end
+  Records.count(task, bucket)
+  if took > 0 then Records.count(task, 'ms', took) end
+end
+
+-- Give the call's outcome the next place in its run's order, and send it to the process that waits for it.
+function Calls.announce(call, process_id)
+  local run = call.run
+  run.order = run.order + 1
+  call.order, changed.runs[run], changed.calls[call] = run.order, true, true
+  Messages.outcome(process_id, call)
 end
 
 -- `fault` names a failure that has no exception yet: 'lost', 'unknown', 'purged' or 'corrupt'.
-function settle(call, status, outcome, fault)
-  local run, was = call.run, call.status
-  if was == 'queued' then dequeue(call) elseif was == 'delayed' then clear_timer('call', call.id) end
-  call.status, call.fault, call.ended, changed_calls[call] = status, fault, now, true
-  if is_carrier(call) then return status == 'failed' and end_run(run, 'failed', fault or 'revoked') end
-  run.order = run.order + 1
-  call.order, call.outcome = run.order, outcome or ''
+function Calls.settle(call, status, outcome, fault)
+  local run = call.run
+  if call.status == 'queued' then Queue.remove(call) end
+  if call.status == 'delayed' then Timers.clear('call', call.id) end
+  call.status, call.fault, call.ended, changed.calls[call] = status, fault, now, true
+  if Calls.is_body(call) then
+    if status == 'failed' then Runs.finish(run, 'failed', fault or 'revoked') end
+    return
+  end
+  call.outcome = outcome or ''
   count_open(call, -1)
-  announce(call)
-  if call.lane then
+  Calls.announce(call, call.waiter)
+  if not is_sleep(call) then
     count_outcome(call)
     -- A result never changes, so its event only points at it.
-    log(run, call.cached and 'cached' or fault or status, call.name, status ~= 'done' and outcome)
-    if call.cache then leave_flight(call) end
-    call.due = nil -- a sleep keeps its deadline, for a run that is carried on after a cancel
+    Events.log(run, call.cached and 'cached' or fault or status, call.name, status ~= 'done' and outcome)
+    if call.cache then Cache.leave_flight(call) end
+    call.due = nil
   end
-  call.lane, call.waiter, call.worker, call.retrying, call.stopping = nil, nil, nil, nil, nil
+  call.lane, call.costs, call.tenant, call.waiting_since = nil, nil, nil, nil
+  call.waiter, call.worker, call.retrying, call.stopping = nil, nil, nil, nil
 end
 
--- Count a worker's death against a call that was one of `running` attempts there. Returns whether it is to blame.
---
--- Only a call that dies alone is blamed, and not before its third death. From the second on, each death halves the
--- crowd that it may run in, which soon parts a call that kills from its neighbours, and barely slows the others.
-local function count_death(call, running)
-  call.deaths = (call.deaths or 0) + 1
-  call.lasted = math.max(call.lasted or 0, now - call.started)
-  if running == 1 then return call.deaths >= 3 end
-  if call.deaths >= 2 then call.crowd = math.min(call.crowd or running, math.ceil(running / 2)) end
-  return false
+-- The attempt failed, and the call gets another after the delay.
+function Calls.retry(call, error_payload, milliseconds)
+  Calls.archive(call, 'failed', error_payload)
+  Records.count(task_of(call), 'retry')
+  Events.log(call.run, 'retry', call.name)
+  call.failures, call.retrying = (call.failures or 0) + 1, true
+  delay(call, now + milliseconds)
+end
+
+-- The attempt was unwound because it only waits for these sleeps. The call runs again when the first one ends.
+function Calls.suspend(call, sleeps)
+  Calls.archive(call, 'slept')
+  call.retrying = nil
+  delay(call, Calls.first_waking(call.run, sleeps))
 end
 
 -- The attempt ended without an outcome. `how` is 'lost' if its process died, and else 'returned'. With `running`, the
--- death counts against the call.
-local function put_back(call, how, running)
-  if call.stopping or call.run.over then return settle(call, 'cancelled') end
-  local lane = get_lane(call.lane)
+-- number of attempts that the process was running, the death counts against the call.
+function Calls.put_back(call, how, running)
+  if call.stopping or call.run.over then return Calls.settle(call, 'cancelled') end
   if how == 'lost' then
-    count(lane.task, 'takeover')
+    Records.count(task_of(call), 'takeover')
     call.losses = (call.losses or 0) + 1
   end
-  if running and count_death(call, running) then
+  if running and Blame.count_death(call, running) then
     call.blamed_in = call.run.leg
-    return settle(call, 'failed', nil, 'lost')
+    return Calls.settle(call, 'failed', nil, 'lost')
   end
-  -- A local call lives only in the process that made it; whoever resumes its caller makes it again.
-  if lane.private then return settle(call, 'cancelled') end
-  archive(call, how)
+  -- A local call lives only in the process that made it. Whoever resumes its caller makes it again.
+  if Lanes.shape(call.lane).group.is_local then return Calls.settle(call, 'cancelled') end
+  -- It is no younger for having been on a worker, and the age of its queue must show that.
+  call.waiting_since = call.waiting_since or call.queued
+  Calls.archive(call, how)
   call.retrying = nil
-  enqueue(call, true)
+  Queue.add(call, true)
+end
+
+-- The same, for the attempt with this fence if it is still the call's current one.
+function Calls.put_back_attempt(fence, how, running)
+  local call = Records.call_of(fence)
+  if call and call.status == 'running' and Calls.fence_of(call) == fence then
+    Garbage.isolate(fence, Calls.put_back, call, how, running)
+  end
 end
 
 -- Settle a call now, whatever it is doing. Its attempt, if it has one, is told and can write nothing more.
-local function cancel_call(call)
-  if call.status == 'running' then send(call.worker, 'stop', fence_of(call), 'cancelled') end
-  settle(call, 'cancelled')
+function Calls.cancel(call)
+  if call.status == 'running' then Messages.stop(call.worker, Calls.fence_of(call), 'cancelled') end
+  Calls.settle(call, 'cancelled')
 end

@@ -8,7 +8,7 @@ local function staged_key(args) return key('staged', args[1] .. '.' .. args[2]) 
 --
 -- ARGV   the batch's header, the piece's offset, the piece
 local function stage(keys, args)
-  batch(keys, { args[1], '0', args[3], '', 'keep_alive', '0' })
+  Batch.apply(keys, { args[1], '0', args[3], '', 'keep_alive', '0' })
   redis_call('HSET', staged_key(args), args[5], args[6])
   redis_call('EXPIRE', staged_key(args), STAGED_SECONDS)
   return {}
@@ -33,12 +33,12 @@ local function join(args)
 end
 
 -- In place of its commands, a batch may have 'staged' and their size. An empty reply asks for the pieces again.
-local function apply(keys, args, full)
+local function apply(keys, args, is_full)
   if args[5] == 'staged' then
-    begin_batch(keys[1], full)
+    begin_batch(keys[1], is_full)
     args = join(args)
   end
-  return args and batch(keys, args, full) or {}
+  return args and Batch.apply(keys, args, is_full) or {}
 end
 
 redis.register_function(NAME, apply)

@@ -1,88 +1,130 @@
--- The JSON records of runs, calls and processes. A batch reads each once and writes back those it marked as changed.
+-- The JSON records of runs, calls and processes. A batch reads each once, and writes back those that it has changed.
 
 -- A corrupt record counts as a missing one.
-local function load_record(cache, id, hash, field)
-  local text, readable, record = redis_call('HGET', hash, field), false, nil
-  if text then readable, record = pcall(cjson.decode, text) end
-  cache[id] = readable and type(record) == 'table' and (record.id == id or type(record.attempt) == 'number') and record
-  return cache[id]
+local function load(hash, field)
+  local text = redis_call('HGET', hash, field)
+  if not text then return false end
+  local readable, record = pcall(cjson.decode, text)
+  return readable and type(record) == 'table' and record
 end
 
-local function get_run(id)
-  local run = runs[id]
+function Records.run(id)
+  local run = loaded.runs[id]
   if run == nil then
-    run = load_record(runs, id, key('journal', id), 'run')
-    run = run and type(run.leg) == 'string' and tonumber(run.open) and tonumber(run.sleeps) and tonumber(run.order) and run or false
-    runs[id] = run
+    run = load(key('journal', id), 'run')
+    local is_whole = run and run.id == id and type(run.leg) == 'string'
+    run = is_whole and tonumber(run.open) and tonumber(run.sleeps) and tonumber(run.order) and run or false
+    loaded.runs[id] = run
   end
   return run
 end
 
-local function get_process(id)
-  local process = processes[id]
-  if process == nil then process = load_record(processes, id, key('processes'), id) end
+function Records.process(id)
+  local process = loaded.processes[id]
+  if process == nil then
+    process = load(key('processes'), id)
+    process = process and process.id == id and process
+    loaded.processes[id] = process
+  end
   return process
 end
 
 -- A call's id is its run's id, a dash, and its name in that run's journal.
-local function get_call(id)
-  local call = calls[id]
+function Records.call(id)
+  local call = loaded.calls[id]
   if call == nil then
     local run_id, name = string.match(id, '^(%w+)%-(.+)$')
-    local run = run_id and get_run(run_id)
-    call = run and load_record(calls, id, key('journal', run_id), name .. ':state')
-    if call then call.id, call.name, call.run = id, name, run end
+    local run = run_id and Records.run(run_id)
+    call = run and load(key('journal', run_id), name .. ':state')
+    call = call and type(call.attempt) == 'number' and call or false
+    if call then
+      call.id, call.name, call.run = id, name, run
+    end
+    loaded.calls[id] = call
   end
   return call and not call.run.erased and call
 end
 
-local function new_call(run, name, spec)
-  local call = { id = run.id .. '-' .. name, name = name, run = run, spec = spec, attempt = 0, made = now, born_in = run.resumes }
-  calls[call.id], changed_calls[call] = call, true
+function Records.call_of(fence) return Records.call(string.match(fence, '^[^#]*')) end
+
+function Records.new_call(run, name, spec)
+  local call = { id = run.id .. '-' .. name, name = name, run = run, spec = spec, attempt = 0, made = now }
+  call.born_in = run.resumes
+  loaded.calls[call.id], changed.calls[call] = call, true
   return call
 end
 
--- A caller's records are named "scope.n", and "scope.length" says how far to read.
-local function extend_scope(run, name)
+-- A caller's records are named "scope.n", and the field "scope.length" says how far to read.
+function Records.extend_scope(run, name)
   local scope, n = string.match(name, '^(%w+%.)(%d+)$')
-  lengths[run] = lengths[run] or {}
-  lengths[run][scope] = n
+  changed.lengths[run] = changed.lengths[run] or {}
+  changed.lengths[run][scope .. 'length'] = n + 1
 end
 
-local function save_lengths()
-  for run, scopes in pairs(lengths) do
-    for scope, n in pairs(run.erased and {} or scopes) do redis_call('HSET', key('journal', run.id), scope .. 'length', n + 1) end
+function Records.outcome_of(call) return call.outcome or redis_call('HGET', key('journal', call.run.id), call.name .. ':outcome') end
+
+function Records.blobs_key(run) return key('blobs', run.thread or run.id) end
+
+-- Add to a counter of the metrics.
+function Records.count(task, what, amount)
+  local field = what .. ' ' .. task
+  changed.counters[field] = (changed.counters[field] or 0) + (amount or 1)
+end
+
+-- Lua can pass a command only a few thousand arguments.
+local MOST_FIELDS = 4000
+
+local function write_journal(run, fields)
+  for at = 1, #fields, MOST_FIELDS do
+    redis_call('HSET', key('journal', run.id), unpack(fields, at, math.min(at + MOST_FIELDS - 1, #fields)))
   end
 end
 
-local function save_call(call)
-  local run, name, spec, outcome = call.run, call.name, call.spec, call.outcome
-  if run.erased then return end
-  call.id, call.name, call.run, call.spec, call.outcome = nil, nil, nil, nil, nil
-  local journal, state = key('journal', run.id), cjson.encode(call)
-  if spec then redis_call('HSET', journal, name, spec) end
-  if outcome then
-    redis_call('HSET', journal, name .. ':state', state, name .. ':outcome', outcome)
-  else
-    redis_call('HSET', journal, name .. ':state', state)
+-- Each run's changes go in one write. A run whose write fails is marked, so that nobody is told of them.
+function Records.save()
+  local fields_by_run = {}
+  local function put(run, field, value)
+    local fields = fields_by_run[run]
+    if not fields then
+      fields = {}
+      fields_by_run[run] = fields
+    end
+    fields[#fields + 1] = field
+    fields[#fields + 1] = value
+  end
+  local function put_call(call)
+    local run, name, spec, outcome = call.run, call.name, call.spec, call.outcome
+    call.id, call.name, call.run, call.spec, call.outcome = nil, nil, nil, nil, nil
+    put(run, name .. ':state', cjson.encode(call))
+    if spec then put(run, name, spec) end
+    if outcome then put(run, name .. ':outcome', outcome) end
+  end
+  local function put_run(run)
+    Runs.before_saving(run)
+    put(run, 'run', cjson.encode(run))
+  end
+
+  for call in pairs(changed.calls) do
+    Garbage.isolate(call.id, put_call, call)
+  end
+  for run, lengths in pairs(changed.lengths) do
+    for field, length in pairs(lengths) do
+      put(run, field, length)
+    end
+  end
+  for run in pairs(changed.runs) do
+    if not run.erased then Garbage.isolate(run.id, put_run, run) end
+  end
+  for run, fields in pairs(fields_by_run) do
+    if not run.erased then run.unsaved = not Garbage.isolate(run.id, write_journal, run, fields) end
+  end
+  for run in pairs(changed.runs) do
+    if not run.erased then Garbage.isolate(run.id, Runs.after_saving, run) end
+  end
+  for process in pairs(changed.processes) do
+    redis_call('HSET', key('processes'), process.id, cjson.encode(process))
+  end
+  for field, amount in pairs(changed.counters) do
+    redis.pcall('HINCRBY', key('stats'), field, amount)
   end
 end
-
-local function blobs_key(run) return key('blobs', run.thread or run.id) end
-
-local function count(task, what, amount)
-  local of_task = counters[task]
-  if not of_task then
-    of_task = {}
-    counters[task] = of_task
-  end
-  of_task[what] = (of_task[what] or 0) + (amount or 1)
-end
-
--- A timer's name is the action to take, a space, and what to take it on.
-local function set_timer(action, subject, due)
-  redis_call('ZADD', key('timers'), due, action .. ' ' .. subject)
-  soonest_timer = math.min(soonest_timer or due, due)
-end
-
-local function clear_timer(action, subject) redis_call('ZREM', key('timers'), action .. ' ' .. subject) end

@@ -1,23 +1,42 @@
--- All that a batch keeps in memory. The library outlives the batch and serves every namespace, so no other file may
--- keep anything that changes at its top level.
+-- All that a batch keeps in memory, and the modules of the library.
+--
+-- The library outlives a batch and serves every namespace, so no other file may keep anything that changes at its top
+-- level. Each of the other files fills one of these tables, and its own `local`s are private to it.
 
-local commands, timer_actions = {}, {}
+local Records, Timers, Messages, Events, Garbage = {}, {}, {}, {}, {}
+local Lanes, Limits, Crews, Slots, Queue, Admission, Blame = {}, {}, {}, {}, {}, {}, {}
+local Cache, Calls, Runs, Threads, Processes, Upgrade, Batch = {}, {}, {}, {}, {}, {}, {}
 
-local redis_call, prefix, time, now, now_text
-local me -- the record of the process that sent the batch
+-- These have a function for each command that `commands.py` can send, and for each kind of timer.
+local commands, on_timer = {}, {}
+
+local redis_call, prefix
+local time, now, now_text -- This is Redis's clock at the start of the batch: its reply, and milliseconds.
+local me -- This is the record of the process that sent the batch.
 local out_of_memory, soonest_timer
-local grants_left -- bounds the time for which one batch blocks Redis
-local runs, calls, processes, lanes, pools, fences, known -- what has been read or parsed
-local changed_runs, changed_calls, changed_processes, counters, lengths, messages -- what is left to write
-local logged_runs, unlisted_lanes, stirred_pools, opened_gates -- what is left to act on
 
-local function begin_batch(namespace, full)
-  redis_call, prefix, out_of_memory = redis.call, namespace, full
+-- Redis serves nobody else during a batch. So every loop whose length a user controls counts its steps against this
+-- budget, where one is about as much work as settling a call, and leaves the rest to a timer that is due at once.
+local BUDGET = 400
+local work_left
+
+local loaded -- This has what has been read or parsed, by kind.
+local changed -- This has what is left to write, by kind.
+local pending -- This has what admission has yet to act on, by kind.
+
+local function begin_batch(namespace, is_full)
+  redis_call, prefix, out_of_memory = redis.call, namespace, is_full
   time = redis_call('TIME')
   now = time[1] * 1000 + math.floor(time[2] / 1000)
   now_text = tostring(now)
-  me, soonest_timer, grants_left = nil, nil, 1000
-  runs, calls, processes, lanes, pools, fences, known = {}, {}, {}, {}, {}, {}, {}
-  changed_runs, changed_calls, changed_processes, counters, lengths, messages = {}, {}, {}, {}, {}, {}
-  logged_runs, unlisted_lanes, stirred_pools, opened_gates = {}, {}, {}, {}
+  me, soonest_timer, work_left = nil, nil, BUDGET
+  loaded = { runs = {}, calls = {}, processes = {}, fences = {}, shapes = {}, groups = {}, lanes = {}, limits = {} }
+  loaded.best_worker, loaded.has_backlog = {}, {}
+  changed = { runs = {}, calls = {}, processes = {}, lengths = {}, counters = {}, logs = {}, messages = {} }
+  pending = { arrivals = {}, lanes = {}, limits = {}, crews = {}, slots = {} }
 end
+
+local function spend(steps) work_left = work_left - steps end
+
+-- How many items a loop may take in one go. It is never none, so that every loop makes progress.
+local function page_size(most) return math.max(1, math.min(most, math.floor(work_left))) end

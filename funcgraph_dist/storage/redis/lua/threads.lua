@@ -1,39 +1,46 @@
--- Deleting threads and whole key spaces. A thread may have very many runs, so they go a page at a time.
+-- Deleting threads and whole key spaces. Either may be very large, so they go a page at a time.
 
-function timer_actions.trash(name)
-  local ids = redis_call('LPOP', key('trash', name), 200) or {}
-  for _, id in ipairs(ids) do
-    local run = get_run(id)
-    if run then erase_run(run) end
-  end
-  if #ids == 200 then set_timer('trash', name, now) end
-end
+function Threads.key_space_of(thread) return string.match(thread, '^[^:]*') end
 
-local function latest_run(thread)
+function Threads.latest_run(thread)
   local id = redis_call('HGET', key('thread', thread), 'run')
-  return id and get_run(id)
+  return id and Records.run(id)
 end
 
-local function delete_thread(thread)
-  local run = latest_run(thread)
+function on_timer.trash(name)
+  for _, id in ipairs(redis_call('LPOP', key('trash', name), page_size(BUDGET)) or {}) do
+    spend(1)
+    local run = Records.run(id)
+    if run then Runs.erase(run) end
+  end
+  if redis_call('EXISTS', key('trash', name)) == 1 then Timers.carry_over('trash', name) end
+end
+
+function Threads.delete(thread)
+  local run = Threads.latest_run(thread)
   if run then
-    cancel_run(run)
+    Runs.cancel(run)
     redis_call('RENAME', key('runs', thread), key('trash', run.id))
-    timer_actions.trash(run.id)
+    on_timer.trash(run.id)
   end
-  clear_timer('thread', thread)
+  Timers.clear('thread', thread)
   redis_call('UNLINK', key('thread', thread), key('blobs', thread))
-  redis_call('SREM', key('threads', string.match(thread, '^[^:]*')), thread)
+  redis_call('SREM', key('threads', Threads.key_space_of(thread)), thread)
 end
-timer_actions.thread = delete_thread
+on_timer.thread = Threads.delete
 
-function timer_actions.space(space)
+function Threads.delete_key_space(key_space)
   for _, name in ipairs({ 'cache', 'cache_expiry', 'store', 'store_index', 'store_expiry' }) do
-    redis_call('UNLINK', key(name, space))
+    redis_call('UNLINK', key(name, key_space))
   end
-  clear_timer('cache', space)
-  clear_timer('store', space)
-  local threads = redis_call('SPOP', key('threads', space), 100)
-  for _, thread in ipairs(threads) do delete_thread(thread) end
-  if #threads == 100 then set_timer('space', space, now) end
+  Timers.clear('cache', key_space)
+  Timers.clear('store', key_space)
+  while work_left > 0 do
+    spend(2)
+    local thread = redis_call('SPOP', key('threads', key_space))
+    if not thread then return end
+    Threads.delete(thread)
+  end
+  Timers.carry_over('space', key_space)
 end
+on_timer.space = Threads.delete_key_space

@@ -1,90 +1,99 @@
--- audit_call: check on a call that the sender has waited a while for, and repair what Redis or a person has dropped.
---
--- ARGV   the call's id, the order of an outcome of it that the sender has had already
--- It answers with messages: the outcome again, 'missing', 'repaired' (so others may need it too), 'unserved' or 'stuck'.
+-- Audits. A failover or a person can drop any key or message, so whoever has waited for a while asks for a check.
 
-local function is_stuck(process_id)
-  local process = get_process(process_id)
-  return process and (process.stuck or process.floors.stuck)
-end
+local function is_stuck(process) return process and (process.stuck or process.refusals and process.refusals.loop_is_stuck) end
 
-local function audit(id, had)
-  local call = assert(get_call(id))
-  if call.status == 'joined' then -- it waits for another call, which may have no caller left to audit it
-    call = assert(get_call(redis_call('LINDEX', flight_key(call), 0)))
+local function audit_queued(call, asked_id)
+  Queue.promote(call)
+  if changed.calls[call] then return end -- It is on its way into a lane in this very batch.
+  local lane = Lanes.of(call)
+  if not redis_call('ZSCORE', key('lane', lane.name), call.id) then
+    call.waiting_since = call.waiting_since or call.queued
+    Queue.add(call)
+    Queue.review(lane)
+    return Messages.audited(asked_id, 'repaired')
   end
-  if not OPEN[call.status] then
-    if is_carrier(call) then return end
-    assert(call.order > tonumber(had) or call.status == 'cancelled') -- or the request to run it again was lost
-    call.waiter = me.id
-    announce(call)
-    call.waiter = nil
-  elseif call.status == 'queued' then
-    promote(call)
-    local lane = lane_of(call)
-    unlisted_lanes[lane] = true
-    if not redis_call('ZSCORE', key('lane', lane.text), call.id) then
-      enqueue(call)
-      send(me.id, 'audited', id, 'repaired')
-    elseif not lane.private and redis_call('EXISTS', key('serving', lane.queue)) == 0 then
-      send(me.id, 'audited', id, 'unserved', lane.queue)
-    elseif not lane.private then
-      local worker_id = redis_call('SRANDMEMBER', key('serving', lane.queue))
-      local worker = get_process(worker_id)
-      if is_stuck(worker_id) then
-        send(me.id, 'audited', id, 'stuck', worker.name)
-      elseif worker and not has_room(worker, lane) then
-        send(me.id, 'audited', id, 'isolating', worker.name)
-      end
-    end
-  elseif call.status == 'delayed' and not is_carrier(call) then
-    set_timer('call', call.id, call.due + 0)
-  elseif call.status == 'running' and redis_call('HEXISTS', key('held', call.worker), fence_of(call)) == 0 then
-    put_back(call, 'returned')
-  elseif call.status == 'running' and is_stuck(call.worker) then
-    send(me.id, 'audited', id, 'stuck', call.host)
+  Queue.review(lane)
+  if lane.group.is_local then return end
+  local worker = Crews.any_worker_on(lane.group.queue)
+  if not worker then
+    Messages.audited(asked_id, 'unserved', lane.group.queue)
+  elseif is_stuck(worker) then
+    Messages.audited(asked_id, 'stuck', worker.name)
+  elseif not Blame.has_room(worker, lane.group) then
+    Messages.audited(asked_id, 'isolating', worker.name)
   end
 end
 
-function commands.audit_call(id, had)
-  if not pcall(audit, id, had) then send(me.id, 'audited', id, 'missing') end
-end
-
--- check_fence: tell the sender if its fence has gone stale.
-commands.check_fence = fenced(function() end)
-
--- list_own_legs: reply with the fences of the legs that the sender coordinates, joined by spaces.
-function commands.list_own_legs()
-  local found = {}
-  for _, id in ipairs(redis_call('SMEMBERS', key('owns', me.id))) do
-    local run = get_run(id)
-    if run then found[#found + 1] = id .. '-#' .. run.leg end
+local function audit_running(call, asked_id)
+  local worker = Records.process(call.worker)
+  if redis_call('HEXISTS', key('held', call.worker), Calls.fence_of(call)) == 1 then
+    if is_stuck(worker) then Messages.audited(asked_id, 'stuck', call.host) end
+  elseif worker or not redis_call('ZSCORE', key('timers'), 'sweep ' .. call.worker) then
+    -- A worker that has only just been reaped still has its attempts put back, a page at a time.
+    Calls.put_back(call, 'returned')
   end
-  return { table.concat(found, ' ') }
 end
+
+local function audit(id, seen_order)
+  local call = assert(Records.call(id))
+  if call.status == 'joined' then
+    -- The call that it waits for may have no caller left to audit it.
+    call = Cache.leader_of(call)
+    if not call or not OPEN[call.status] then return end
+  end
+  if call.status == 'queued' then return audit_queued(call, id) end
+  if call.status == 'running' then return audit_running(call, id) end
+  if Calls.is_body(call) or call.status == 'joined' then return end
+  if call.status == 'delayed' then return Timers.set('call', call.id, call.due + 0) end
+  -- If the sender has seen this outcome already, its request to run the call again has been lost.
+  assert(call.order > tonumber(seen_order) or call.status == 'cancelled')
+  Messages.outcome(me.id, call)
+end
+
+function commands.audit_call(id, seen_order)
+  if not pcall(audit, id, seen_order) then Messages.audited(id, 'missing') end
+end
+
+commands.check_fence = Runs.fenced(function() end)
+
+function commands.list_own_legs(cursor)
+  local page, fences = redis_call('SSCAN', key('owns', me.id), cursor, 'COUNT', BUDGET), {}
+  for _, id in ipairs(page[2]) do
+    local run = Records.run(id)
+    if run then fences[#fences + 1] = id .. '-#' .. run.leg end
+  end
+  return { page[1], table.concat(fences, ' ') }
+end
+
+function commands.count_jobs() return { redis_call('HLEN', key('held', me.id)) } end
 
 -- Whether the sender has read all that its inbox was ever sent. An entry that has been deleted may still be on its way,
 -- so the stream's content cannot tell, but only a stream with no later entry accepts the next id. If there was one, a
 -- message behind it lets the sender's cursor pass it.
 local function has_read_all(ms, sequence)
-  if type(redis.pcall('XADD', key('inbox', me.id), ms .. '-' .. (sequence + 1), 'mark', '')) == 'string' then return true end
-  send(me.id, 'mark', '')
+  local next_id = ms .. '-' .. (sequence + 1)
+  if type(redis.pcall('XADD', key('inbox', me.id), next_id, 'mark', '')) == 'string' then return true end
+  Messages.mark()
   return false
 end
 
--- reconcile_jobs: take back the attempts whose job never reached the sender.
---
--- ARGV   the last inbox entry that it had read, then the fences of the attempts that it had, joined by spaces
-function commands.reconcile_jobs(cursor, running)
+function commands.reconcile_jobs(cursor, fences)
   local ms, sequence = string.match(cursor, '(%d+)%-(%d+)')
   local has, caught_up = {}, nil
-  for fence in string.gmatch(running, '%S+') do has[fence] = true end
+  for fence in string.gmatch(fences, '%S+') do
+    has[fence] = true
+  end
   for _, fence in ipairs(redis_call('HKEYS', key('held', me.id))) do
+    if work_left <= 0 then return end
     if not has[fence] then
+      spend(0.5)
       if caught_up == nil then caught_up = has_read_all(ms, sequence) end
       -- A busy worker never catches up. There, only attempts from well before its cursor are judged.
-      local call = get_call(string.match(fence, '^[^#]*'))
-      if caught_up or call and (call.started or now) < ms - 5000 then take_back(me, fence) end
+      local call = Records.call_of(fence)
+      if caught_up or call and (call.started or now) < ms - 5000 then
+        Slots.release(me, fence)
+        Calls.put_back_attempt(fence, 'returned')
+      end
     end
   end
 end

@@ -1,22 +1,18 @@
--- The cache, for bodies; calls use it inside `submit` and `finish`.
+-- The cache. Calls use it inside `submit_call` and `finish_attempt`, so the getting and putting here is for bodies.
 
--- note_reads: the function has read these surroundings, itself or through a call. It is recorded at once, since a
--- replay would not read again what a finished nested entrypoint or graph node did.
-commands.note_reads = fenced(function(_, fence, names)
-  local reader = mark_changed(fence)
-  reader.reads = merge_reads(reader.reads, names)
+-- Reads are recorded at once, since a replay would not read again what a finished nested entrypoint or graph node did.
+commands.note_reads = Runs.fenced(function(_, fence, names)
+  local author = Runs.author_of(fence)
+  author.reads = Cache.merge_reads(author.reads, names)
 end)
 
--- cache_get replies 'read', and for a hit the result and what was read for it.
-commands.cache_get = fenced(function(run, _, request)
-  local payload, reads = cache_get(parse_cache(request), run)
+commands.cache_get = Runs.fenced(function(run, _, request)
+  local payload, reads = Cache.get(Cache.parse(request), run)
   return { 'read', payload, payload and (reads or '') }
 end)
 
-commands.cache_put = fenced(function(run, fence, request, payload)
-  cache_put(parse_cache(request), payload, mark_changed(fence), run)
-end)
+commands.cache_put = Runs.fenced(function(run, fence, request, payload) Cache.put(Cache.parse(request), payload, Runs.author_of(fence), run) end)
 
-commands.cache_drop = cache_drop
+commands.cache_drop = Cache.drop
 
-function commands.cache_clear(space) redis_call('UNLINK', key('cache', space), key('cache_expiry', space)) end
+function commands.cache_clear(key_space) redis_call('UNLINK', key('cache', key_space), key('cache_expiry', key_space)) end

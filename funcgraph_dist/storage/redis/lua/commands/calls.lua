@@ -1,113 +1,105 @@
--- submit_call, submit_sleep: record a call and start it, or wait for one that an earlier attempt of its caller recorded.
--- The outcome comes as a message. A call that is done is never queued again.
+-- Calls.
 
-local function submit(run, fence, name, spec, rejected, retrying, lane, start)
-  if out_of_memory then return send(me.id, 'stop', fence, 'full') end
-  if spec ~= '' then
-    extend_scope(run, name)
-    local call = new_call(run, name, spec)
-    call.waiter = me.id
-    return start(call)
-  end
-
-  local call = get_call(run.id .. '-' .. name)
-  if not call then return send(me.id, 'stop', fence, 'gone') end
-  call.waiter, call.stopping, changed_calls[call] = me.id, nil, true
+-- A caller that is replayed makes a recorded call again. Returns whether the call has to start afresh. If not, the
+-- caller gets its outcome, now or when there is one. A call that is done never starts again.
+local function must_restart(call, rejected_order, is_retry, lane)
+  call.waiter, call.stopping, changed.calls[call] = me.id, nil, true
   if OPEN[call.status] then
-    if call.lane == lane or not call.lane or not get_lane(call.lane).private then return end
-    cancel_call(call) -- it was local to a process that has lost the run
-  elseif call.status == 'done' or call.order ~= tonumber(rejected) then
-    return announce(call)
-  elseif call.fault == 'lost' and call.blamed_in == run.leg and retrying ~= '1' then
-    -- Its caller died with it, and is being replayed. To run it again would kill workers for ever.
-    run.order, changed_runs[run] = run.order + 1, true
-    call.order = run.order
-    return announce(call)
+    if call.lane == lane or not call.lane or not Lanes.shape(call.lane).group.is_local then return false end
+    Calls.cancel(call) -- It was local to a process that has lost the run.
+    return true
   end
-  if call.started then
-    archive(call, call.fault or call.status, call.outcome or redis_call('HGET', key('journal', run.id), name .. ':outcome'))
+  if call.status == 'done' or call.order ~= rejected_order then
+    Messages.outcome(me.id, call)
+    return false
   end
-  if call.status ~= 'paused' then call.failures = nil end
-  if call.status ~= 'cancelled' then call.deaths, call.crowd, call.blamed_in = nil, nil, nil end
-  call.status, call.fault, call.order, call.outcome, call.ended = nil, nil, nil, nil, nil
-  call.retrying = retrying == '1' or nil
-  start(call)
+  -- Its caller died with it. To run it again would kill workers for ever.
+  if call.fault == 'lost' and call.blamed_in == call.run.leg and not is_retry then
+    Calls.announce(call, me.id)
+    return false
+  end
+  return true
 end
 
-commands.submit_call = fenced(function(run, fence, name, spec, rejected, retrying, lane, cache, watch)
-  submit(run, fence, name, spec, rejected, retrying, lane, function(call)
-    local is_watched = watch == '1' or string.find(cache, ' |', 1, true)
-    if is_watched and call.attempt > 0 and not call.watched then -- Nobody saw what its earlier attempts read.
-      call.reads = merge_reads(call.reads, ALL_SURROUNDINGS)
-    end
-    call.lane, call.cache, call.watched = lane, cache ~= '' and cache or nil, is_watched and true
-    log(run, 'call', call.name)
-    begin_call(call)
-  end)
+local function clear_outcome(call, is_retry)
+  if call.started then Calls.archive(call, call.fault or call.status, Records.outcome_of(call)) end
+  if call.status ~= 'paused' then call.failures = nil end
+  if call.status ~= 'cancelled' then Blame.forget(call) end
+  call.status, call.fault, call.order, call.outcome, call.ended = nil, nil, nil, nil, nil
+  call.retrying = is_retry or nil
+end
+
+-- The call, if it is to start. An empty spec says that it is recorded already.
+local function call_to_start(run, fence, name, spec, rejected_order, is_retry, lane)
+  if out_of_memory then return Messages.stop(me.id, fence, 'full') end
+  local call
+  if spec ~= '' then
+    Records.extend_scope(run, name)
+    call = Records.new_call(run, name, spec)
+  else
+    call = Records.call(run.id .. '-' .. name)
+    if not call then return Messages.stop(me.id, fence, 'gone') end
+    if not must_restart(call, tonumber(rejected_order), is_retry == '1', lane) then return nil end
+    clear_outcome(call, is_retry == '1')
+  end
+  call.waiter = me.id
+  return call
+end
+
+commands.submit_call = Runs.fenced(function(run, fence, name, spec, rejected_order, is_retry, lane, costs, cache, watch)
+  local call = call_to_start(run, fence, name, spec, rejected_order, is_retry, lane)
+  if not call then return end
+  local is_watched = watch == '1' or string.find(cache, ' |', 1, true) ~= nil
+  -- Nobody saw what its earlier attempts read.
+  if is_watched and call.attempt > 0 and not call.watched then
+    call.reads = Cache.merge_reads(call.reads, Cache.ALL_SURROUNDINGS)
+  end
+  call.lane, call.watched = lane, is_watched or nil
+  call.costs = costs ~= '' and cjson.decode(costs) or nil
+  call.cache = cache ~= '' and cache or nil
+  Calls.begin_task(call)
 end)
 
-commands.submit_sleep = fenced(function(run, fence, name, spec, rejected, retrying, milliseconds)
-  submit(run, fence, name, spec, rejected, retrying, nil, function(call)
-    count_open(call, 1)
-    delay(call, call.due or now + milliseconds)
-  end)
+commands.submit_sleep = Runs.fenced(function(run, fence, name, spec, rejected_order, is_retry, milliseconds)
+  local call = call_to_start(run, fence, name, spec, rejected_order, is_retry)
+  if call then Calls.begin_sleep(call, milliseconds) end
 end)
 
--- settle_nested: record how a nested entrypoint ended. It ran inside its caller, but takes its place in the order of outcomes.
---
--- ARGV   fence, its record's name, 'done' | 'failed' | 'paused', payload
-
-commands.settle_nested = fenced(function(run, _, name, status, outcome)
-  local call = get_call(run.id .. '-' .. name) or new_call(run, name)
-  run.order, changed_runs[run], changed_calls[call] = run.order + 1, true, true
-  call.status, call.order, call.outcome, call.ended, call.waiter = status, run.order, outcome, now, me.id
-  announce(call)
-  call.waiter = nil
+commands.settle_nested = Runs.fenced(function(run, _, name, status, payload)
+  local call = Records.call(run.id .. '-' .. name) or Records.new_call(run, name)
+  call.status, call.outcome, call.ended = status, payload, now
+  Calls.announce(call, me.id)
 end)
 
--- withdraw_call: the caller no longer wants a call. One that has not started never does.
---
--- ARGV   fence, the call's name, '1' to ask a running attempt to stop too
---
--- An attempt that finishes regardless still records its result, which may have cost money.
-
-commands.withdraw_call = fenced(function(run, _, name, running_too)
-  local call = get_call(run.id .. '-' .. name)
+-- A call that has not started never does. An attempt that finishes regardless still records its result, which may have
+-- cost money.
+commands.withdraw_call = Runs.fenced(function(run, _, name, stop_if_running)
+  local call = Records.call(run.id .. '-' .. name)
   if not call or not OPEN[call.status] then return end
-  if call.status ~= 'running' then return settle(call, 'cancelled') end
-  if running_too == '1' then
-    call.stopping, changed_calls[call] = true, true
-    send(call.worker, 'stop', fence_of(call), 'withdrawn')
+  if call.status ~= 'running' then return Calls.settle(call, 'cancelled') end
+  if stop_if_running == '1' then
+    call.stopping, changed.calls[call] = true, true
+    Messages.stop(call.worker, Calls.fence_of(call), 'withdrawn')
   end
 end)
 
--- purge_queue: fail a page of a queue's waiting calls, so that their callers hear of it.
---
--- ARGV   queue
--- Reply  how many; 0 when the queue is empty
-
 function commands.purge_queue(queue)
-  for _, kind in ipairs({ 'sync', 'async' }) do
-    for _, text in ipairs(redis_call('ZRANGE', key('lanes', kind .. ':' .. queue), 0, -1)) do
-      local readable, lane = pcall(get_lane, text)
-      local failed = readable and fail_lane(lane, 'purged') or 0
-      if failed > 0 then return { failed } end
-    end
+  for _, name in ipairs(redis_call('HKEYS', key('groups'))) do
+    local readable, group = pcall(Lanes.group, name)
+    local failed = readable and group.queue == queue and Queue.drain(group, 'purged') or 0
+    if failed > 0 then return { failed } end
   end
   return { 0 }
 end
 
--- ask_policy: pass a question to the process that runs an entrypoint's body, since only it has the body's policies.
---
--- ARGV   run id, the call that the body runs in ('' for the run's own), ticket, question
--- The sender asks again if no answer comes. An empty answer means that the body will not be back.
-
+-- The sender asks again if no answer comes. An empty answer says that the body will not be back.
 function commands.ask_policy(run_id, name, ticket, question)
-  local run = get_run(run_id)
-  local holder = run and (name ~= '' and get_call(run_id .. '-' .. name) or carrier_of(run))
-  if not run or not ACTIVE[run.status] or holder and not OPEN[holder.status] then return send(me.id, 'policy_answered', ticket) end
-  send(holder and holder.worker or run.owner, 'policy_asked', ticket, me.id, question)
+  local run = Records.run(run_id)
+  local call = run and (name ~= '' and Records.call(run_id .. '-' .. name) or Runs.body_of(run))
+  if not run or not UNENDED[run.status] or call and not OPEN[call.status] then
+    return Messages.policy_answered(me.id, ticket, '')
+  end
+  Messages.policy_asked(call and call.worker or run.owner, ticket, question)
 end
 
--- answer_policy: the answer.   ARGV the process that asked, ticket, answer
-function commands.answer_policy(process_id, ticket, answer) send(process_id, 'policy_answered', ticket, answer) end
+function commands.answer_policy(asker, ticket, answer) Messages.policy_answered(asker, ticket, answer) end

@@ -1,70 +1,60 @@
--- Threads of LangGraph's own graphs. storage/graphs.py says what the names in a thread's hash and index mean.
---
--- graph_put:     store a checkpoint with its new values, or nothing.
---                ARGV thread, namespace, id, run, record; then for each value its name and its bytes, or '' if it
---                should be there already.                Reply 'stored', 'full', or 'missing' if such a value is not
--- graph_put_writes:  ARGV thread; then for each write its name, its bytes, and whether it replaces.   Reply 'stored' or 'full'
--- graph_drop:    ARGV thread, names
--- graph_delete:  ARGV thread
--- graph_copy:    ARGV source, target                     Reply 'stored', 'full', or 'exists' if the target does
+-- LangGraph's threads. `storage/graphs.py` says what the names in a thread's hash and index mean.
 
-do
-  -- `run` is the name 'r <run id>'. Every thread with a checkpoint has the run with the empty id.
-  local function listing(thread, run)
-    return key('graph_threads', string.match(thread, '^[^:]*')), string.sub(run, 3) .. ' ' .. thread
+-- `run` is the name 'r <run id>'. Every thread with a checkpoint has the run with the empty id.
+local function listing(thread, run)
+  return key('graph_threads', Threads.key_space_of(thread)), string.sub(run, 3) .. ' ' .. thread
+end
+
+local function enlist(thread, run)
+  local threads, entry = listing(thread, run)
+  redis_call('ZADD', threads, 0, entry)
+end
+
+local function runs_of(thread) return redis_call('ZRANGEBYLEX', key('graph_index', thread), '[r ', '(r!') end
+
+function commands.graph_put(thread, ns, id, run, record, ...)
+  if out_of_memory then return { 'full' } end
+  local hash, values, name = key('graph', thread), { ... }, 'c ' .. ns .. ' ' .. id
+  for at = 1, #values, 2 do
+    if values[at + 1] == '' and redis_call('HEXISTS', hash, values[at]) == 0 then return { 'missing' } end
   end
-
-  local function enlist(thread, run)
-    local threads, entry = listing(thread, run)
-    redis_call('ZADD', threads, 0, entry)
+  for at = 1, #values, 2 do
+    if values[at + 1] ~= '' then redis_call('HSET', hash, values[at], values[at + 1]) end
   end
+  redis_call('HSET', hash, name, record)
+  redis_call('ZADD', key('graph_index', thread), 0, name, 0, 'a ' .. id .. ' ' .. ns, 0, 'r ', 0, 'r ' .. run)
+  enlist(thread, 'r ')
+  if run ~= '' then enlist(thread, 'r ' .. run) end
+  return { 'stored' }
+end
 
-  local function runs_of(thread) return redis_call('ZRANGEBYLEX', key('graph_index', thread), '[r ', '(r!') end
-
-  function commands.graph_put(thread, ns, id, run, record, ...)
-    if out_of_memory then return { 'full' } end
-    local hash, values, name = key('graph', thread), { ... }, 'c ' .. ns .. ' ' .. id
-    for at = 1, #values, 2 do
-      if values[at + 1] == '' and redis_call('HEXISTS', hash, values[at]) == 0 then return { 'missing' } end
-    end
-    for at = 1, #values, 2 do
-      if values[at + 1] ~= '' then redis_call('HSET', hash, values[at], values[at + 1]) end
-    end
-    redis_call('HSET', hash, name, record)
-    redis_call('ZADD', key('graph_index', thread), 0, name, 0, 'a ' .. id .. ' ' .. ns, 0, 'r ', 0, 'r ' .. run)
-    enlist(thread, 'r ')
-    if run ~= '' then enlist(thread, 'r ' .. run) end
-    return { 'stored' }
+function commands.graph_put_writes(thread, ...)
+  if out_of_memory then return { 'full' } end
+  local writes = { ... }
+  for at = 1, #writes, 3 do
+    redis_call(writes[at + 2] == '1' and 'HSET' or 'HSETNX', key('graph', thread), writes[at], writes[at + 1])
+    redis_call('ZADD', key('graph_index', thread), 0, writes[at])
   end
+  return { 'stored' }
+end
 
-  function commands.graph_put_writes(thread, ...)
-    if out_of_memory then return { 'full' } end
-    local writes = { ... }
-    for at = 1, #writes, 3 do
-      redis_call(writes[at + 2] == '1' and 'HSET' or 'HSETNX', key('graph', thread), writes[at], writes[at + 1])
-      redis_call('ZADD', key('graph_index', thread), 0, writes[at])
-    end
-    return { 'stored' }
+function commands.graph_drop(thread, ...)
+  redis_call('HDEL', key('graph', thread), ...)
+  redis_call('ZREM', key('graph_index', thread), ...)
+  for _, name in ipairs({ ... }) do
+    if string.sub(name, 1, 2) == 'r ' then redis_call('ZREM', listing(thread, name)) end
   end
+end
 
-  function commands.graph_drop(thread, ...)
-    redis_call('HDEL', key('graph', thread), ...)
-    redis_call('ZREM', key('graph_index', thread), ...)
-    for _, name in ipairs({ ... }) do
-      if string.sub(name, 1, 2) == 'r ' then redis_call('ZREM', listing(thread, name)) end
-    end
-  end
+function commands.graph_delete(thread)
+  for _, run in ipairs(runs_of(thread)) do redis_call('ZREM', listing(thread, run)) end
+  redis_call('UNLINK', key('graph', thread), key('graph_index', thread))
+end
 
-  function commands.graph_delete(thread)
-    for _, run in ipairs(runs_of(thread)) do redis_call('ZREM', listing(thread, run)) end
-    redis_call('UNLINK', key('graph', thread), key('graph_index', thread))
-  end
-
-  function commands.graph_copy(source, target)
-    if out_of_memory then return { 'full' } end
-    if redis_call('EXISTS', key('graph', target)) == 1 then return { 'exists' } end
-    for _, name in ipairs({ 'graph', 'graph_index' }) do redis_call('COPY', key(name, source), key(name, target)) end
-    for _, run in ipairs(runs_of(target)) do enlist(target, run) end
-    return { 'stored' }
-  end
+function commands.graph_copy(source, target)
+  if out_of_memory then return { 'full' } end
+  if redis_call('EXISTS', key('graph', target)) == 1 then return { 'exists' } end
+  for _, name in ipairs({ 'graph', 'graph_index' }) do redis_call('COPY', key(name, source), key(name, target)) end
+  for _, run in ipairs(runs_of(target)) do enlist(target, run) end
+  return { 'stored' }
 end

@@ -1,151 +1,128 @@
--- open_run: make the sender the one writer of a thread, for a new run or for another leg of its latest one.
---
--- ARGV   run id, leg, thread ('' without a checkpointer), JSON options:
---          flow, kind   the entrypoint's identity, and the kind of slot that its body needs
---          events       whether to log events
---          expect       the leg that the sender read before it decided what to do; the thread must still be at it
---          base         the checkpoint to start from, if not the head
---          pending      the questions that stay unanswered
---          ttl, keep    ms after which to delete the thread: once its run has ended, and once it stopped unfinished
---          seize        take the thread even from a live coordinator; for runs that LangGraph decides who runs
---          relay        also send chunks to the coordinator, in order with outcomes
---          key, leased  an idempotency key; whether the thread's key space is leased
--- Reply  'opened', events so far, checkpoints so far, the checkpoint to start from ('' if none)
---        'repeated', run id, events before its leg    the idempotency key was used before; nothing written
---        'busy' | 'full'                              nothing written
+-- Runs.
+
+local function is_busy(latest, options)
+  if options.expect and options.expect ~= (latest and latest.leg or '') then return true end
+  if not latest or not UNENDED[latest.status] then return false end
+  return latest.carrier or not (options.seize or Processes.has_lapsed(latest.owner))
+end
+
+local function resume(run)
+  if UNENDED[run.status] then Runs.dismiss_coordinator(run, 'superseded') end
+  run.over, run.carrier, run.ended, run.fault = nil, nil, nil, nil
+  run.resumes = (run.resumes or 0) + 1
+  redis_call('PERSIST', key('events', run.id))
+  return run
+end
+
+local function new_run(id, options)
+  local run = { id = id, flow = options.flow, kind = options.kind, made = now, open = 0, sleeps = 0, order = 0 }
+  run.events = options.events and 0 or nil
+  loaded.runs[id] = run
+  return run
+end
+
+-- Returns how many checkpoints the thread has, and the one that the run starts from.
+local function take_thread(run, thread, options)
+  local hash = key('thread', thread)
+  local count, head = unpack(redis_call('HMGET', hash, 'count', 'head'))
+  if not run.thread then
+    run.thread, run.base = thread, options.base or tonumber(head)
+    Runs.index(run, '', 'ZADD')
+    redis_call('HSET', hash, 'run', run.id)
+    redis_call('RPUSH', key('runs', thread), run.id)
+    if options.leased then redis_call('SADD', key('threads', Threads.key_space_of(thread)), thread) end
+  end
+  if options.key then redis_call('HSET', hash, 'key:' .. options.key, run.id .. ' ' .. run.events) end
+  Timers.clear('thread', thread)
+  return count or 0, run.base and redis_call('HGET', hash, run.base) or ''
+end
 
 function commands.open_run(id, leg, thread, text)
   local options = cjson.decode(text)
-  local latest = thread ~= '' and latest_run(thread)
   local first = options.key and redis_call('HGET', key('thread', thread), 'key:' .. options.key)
   if first then return { 'repeated', string.match(first, '(%w+) (%d+)') } end
   if out_of_memory then
     -- A run without a thread does not wait for this reply. It must hear of this before its calls are refused as 'gone'.
-    send(me.id, 'stop', id .. '-#' .. leg, 'full')
+    Messages.stop(me.id, id .. '-#' .. leg, 'full')
     return { 'full' }
   end
-  if options.expect and options.expect ~= (latest and latest.leg or '') then return { 'busy' } end
-  if latest and ACTIVE[latest.status] and (latest.carrier or not (options.seize or has_lapsed(latest.owner))) then
-    return { 'busy' }
-  end
-
-  local run = latest
-  if latest and latest.id == id then
-    if ACTIVE[run.status] then dismiss_coordinator(run, 'superseded') end
-    run.over, run.carrier, run.ended, run.fault = nil, nil, nil, nil
-    run.resumes = (run.resumes or 0) + 1
-    redis_call('PERSIST', key('events', id))
-  else
-    if latest then cancel_run(latest) end
-    run = { id = id, flow = options.flow, kind = options.kind, made = now, open = 0, sleeps = 0, order = 0, events = options.events and 0 or nil }
-    runs[id] = run
-  end
+  local latest = thread ~= '' and Threads.latest_run(thread)
+  if is_busy(latest, options) then return { 'busy' } end
+  local is_resume = latest and latest.id == id
+  if latest and not is_resume then Runs.cancel(latest) end
+  local run = is_resume and resume(latest) or new_run(id, options)
   run.leg, run.leg_start, run.pending = leg, run.events, options.pending
   run.ttl, run.keep, run.relay = options.ttl, options.keep, options.relay
-  local checkpoints, checkpoint = 0, ''
+  run.tenant = options.tenant or run.tenant
+  local checkpoints, base = 0, ''
   if thread ~= '' then
-    local state = redis_call('HMGET', key('thread', thread), 'count', 'head')
-    if not run.thread then
-      run.thread, run.base = thread, options.base or tonumber(state[2])
-      index_run(run, '', true)
-      redis_call('HSET', key('thread', thread), 'run', id)
-      redis_call('RPUSH', key('runs', thread), id)
-      if options.leased then redis_call('SADD', key('threads', string.match(thread, '^[^:]*')), thread) end
-    end
-    if options.key then redis_call('HSET', key('thread', thread), 'key:' .. options.key, id .. ' ' .. run.events) end
-    clear_timer('thread', thread)
-    checkpoints, checkpoint = state[1] or 0, run.base and redis_call('HGET', key('thread', thread), run.base) or ''
+    checkpoints, base = take_thread(run, thread, options)
   end
-  set_status(run, 'running')
-  set_owner(run, me.id)
-  return { 'opened', run.events or 0, checkpoints, checkpoint }
+  Runs.set_status(run, 'running')
+  Runs.set_owner(run, me.id)
+  return { 'opened', run.events or 0, checkpoints, base }
 end
 
--- hand_over: give the leg that the sender has just opened to whichever worker takes its job.
---
--- ARGV   fence, the job's spec, its lane
-
-commands.hand_over = fenced(function(run, _, spec, lane)
-  set_owner(run, nil)
+commands.hand_over = Runs.fenced(function(run, _, spec, lane)
+  Runs.set_owner(run, nil)
   run.carrier = '@' .. run.leg
-  local carrier = new_call(run, run.carrier, spec)
-  carrier.lane = lane
-  enqueue(carrier)
+  local body = Records.new_call(run, run.carrier, spec)
+  body.lane = lane
+  Queue.add(body)
 end)
 
--- close_run: end a leg and free the thread.
---
--- ARGV   fence, status, outcome, the ids of its pending questions, the names of the sleeps it waits for (-1 to close
---        without waiting for open calls, as a failure always does)
--- Reply  'closed'
---        'open'   calls that nobody awaits are still open; nothing written. The sender gets news when they settle.
+local function fall_asleep(run, sleeps)
+  local body = Runs.body_of(run)
+  Calls.archive(body, 'slept')
+  Blame.forget(body)
+  body.status, body.waiting_since, changed.calls[body] = 'delayed', nil, true
+  Runs.set_status(run, 'sleeping')
+  -- A sleep may have ended while the body was unwinding.
+  if Calls.first_waking(run, sleeps) <= now then Runs.wake(run) end
+end
 
-commands.close_run = fenced(function(run, _, status, outcome, waits, pending, sleeps)
-  if run.open > 0 and waits == '1' then
-    run.closer, changed_runs[run] = me.id, true
+commands.close_run = Runs.fenced(function(run, _, status, outcome, waits_for_open_calls, questions, sleeps)
+  if run.open > 0 and waits_for_open_calls == '1' then
+    run.closer, changed.runs[run] = me.id, true
     return { 'open' }
   end
-  local carrier = carrier_of(run)
   if status == 'sleeping' then
-    archive(carrier, 'slept')
-    carrier.status, carrier.deaths, carrier.crowd, changed_calls[carrier] = 'delayed', nil, nil, true
-    set_status(run, status)
-    for name in string.gmatch(sleeps, '%S+') do
-      local sleep = get_call(run.id .. '-' .. name)
-      if not sleep or sleep.status ~= 'delayed' then -- it ended while the body was unwinding
-        wake_run(run)
-        break
-      end
-    end
+    fall_asleep(run, sleeps)
     return { 'closed' }
   end
-  if run.lost_chunks and status ~= 'failed' then log(run, 'gap', '') end
+  if run.lost_chunks and status ~= 'failed' then Events.log(run, 'gap', '') end
   run.lost_chunks = nil
-  if carrier then settle(carrier, 'done') end
-  if status ~= 'failed' then run.pending = pending ~= '' and pending or nil end
+  local body = Runs.body_of(run)
+  if body then Calls.settle(body, 'done') end
+  if status ~= 'failed' then run.pending = questions ~= '' and questions or nil end
   redis_call('HSET', key('journal', run.id), 'outcome', outcome)
-  end_run(run, status)
+  Runs.finish(run, status)
   return { 'closed' }
 end)
 
--- cancel_run: stop a run and all its calls, whoever coordinates it. A run that has ended keeps its outcome.
---
--- ARGV   run id
--- Reply  its status afterwards, or 'gone'
-
 function commands.cancel_run(id)
-  local run = get_run(id)
-  if not run or run.deleted then return { 'gone' } end
-  cancel_run(run)
-  return { run.status }
+  local run = Records.run(id)
+  if run and not run.deleted then Runs.cancel(run) end
 end
 
--- follow_events:     send 'news' once, as soon as the run has more events than the sender has seen.
---             ARGV run id, events seen ('' to wait for the next, whatever its number)
--- await_end:  send 'news' once, when the run has ended or paused.
---             ARGV run id
--- need_run:       a task or body waits for another run. That run now ranks above the waiter's, so its calls are in lanes of
---             their own, which a worker that is full of such waiters still takes. Repeating this passes a rise along.
---             ARGV fence, run id
-
 function commands.follow_events(id, seen)
-  local run = get_run(id)
-  if not run or seen ~= '' and (run.events or 0) > tonumber(seen) then return send(me.id, 'news', id) end
-  run.followers = run.followers or {}
-  run.followers[me.id], changed_runs[run] = true, true
+  local run = Records.run(id)
+  if not run or seen ~= '' and (run.events or 0) > tonumber(seen) then return Messages.news(me.id, id) end
+  Events.ask_for_news(run, 'followers')
 end
 
 function commands.await_end(id)
-  local run = get_run(id)
-  if not run or not ACTIVE[run.status] then return send(me.id, 'news', id) end
-  run.awaiters = run.awaiters or {}
-  run.awaiters[me.id], changed_runs[run] = true, true
+  local run = Records.run(id)
+  if not run or not UNENDED[run.status] then return Messages.news(me.id, id) end
+  Events.ask_for_news(run, 'awaiters')
 end
 
-commands.need_run = fenced(function(run, _, id)
-  local needed, rank = get_run(id), (run.rank or 0) + 1
+-- The needed run now ranks above the author's, so its calls are in groups of their own, which a worker that is full of
+-- such waiters still takes. The author repeats this while it waits, which passes a rise along.
+commands.need_run = Runs.fenced(function(run, _, id)
+  local needed, rank = Records.run(id), (run.rank or 0) + 1
   if not needed or needed == run or (needed.rank or 0) >= rank then return end
-  needed.rank, changed_runs[needed] = rank, true
-  local carrier = carrier_of(needed)
-  if carrier then promote(carrier) end
+  needed.rank, changed.runs[needed] = rank, true
+  local body = Runs.body_of(needed)
+  if body then Queue.promote(body) end
 end)

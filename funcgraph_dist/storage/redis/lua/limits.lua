@@ -1,0 +1,230 @@
+-- Limits: how much of each is in use, and whether a call may start.
+--
+-- A rule is what a call's shape says of one limit: its name, and its concurrency or rate or both. Each key of a `Limit`
+-- has a name of its own. A call's cost counts against the rate, or against the concurrency if there is no rate.
+--
+-- A limit's record exists only while it is in use. It has:
+--   used           the permits that running attempts hold
+--   spent          the cost of the grants in its window; `first`, `last` and `per` are that window's times
+--   held_until     no call starts before this, because a vendor has asked to be left alone
+--   claim          the costly lane that others must leave room for
+--   has_returning  whether an attempt that waited needs its permits back, which goes before any new call
+
+local CLAIM_GRACE = 5000 -- A claim outlasts its lane's waking by this long, while the lane waits for a worker.
+local WINDOW_PAGE = 500
+
+local function load(name)
+  local limit = loaded.limits[name]
+  if not limit then
+    local text = redis_call('HGET', key('limits'), name)
+    local readable, record = pcall(cjson.decode, text or '{}')
+    limit = readable and type(record) == 'table' and record or {}
+    limit.name, limit.was = name, text
+    loaded.limits[name] = limit
+  end
+  return limit
+end
+
+-- An entry of a window is a grant's time, and then its cost unless that is 1.
+local function read_entry(entry)
+  local granted, cost = string.match(entry, '^(%d+) ?(%d*)$')
+  return tonumber(granted), tonumber(cost) or 1
+end
+
+local function trim_window(limit, per)
+  local window = key('window', limit.name)
+  if not limit.spent then
+    -- Format 1 kept a window without a record.
+    limit.spent, limit.first, limit.last = redis_call('LLEN', window), 0, now
+  end
+  limit.per = per
+  if limit.spent == 0 or limit.first + per >= now then return end
+  if limit.last + per < now then
+    limit.spent = 0
+    return redis_call('UNLINK', window)
+  end
+  -- A limit mostly has a few entries to drop. Those that a page leaves behind only make it stricter for a moment.
+  for _, size in ipairs({ 4, WINDOW_PAGE }) do
+    local entries, expired = redis_call('LRANGE', window, 0, size - 1), 0
+    for _, entry in ipairs(entries) do
+      local granted, cost = read_entry(entry)
+      limit.first = granted
+      if granted + per >= now then break end
+      expired, limit.spent = expired + 1, limit.spent - cost
+    end
+    spend(expired / 20)
+    if expired > 0 then redis_call('LTRIM', window, expired, -1) end
+    if expired == #entries and #entries < size then limit.spent = 0 end
+    if expired < size then return end
+  end
+end
+
+-- When the window will have room for `excess` more, or else a time at which to look again.
+local function time_of_room(limit, excess)
+  if excess <= 1 then return limit.first + limit.per + 1 end
+  local granted, cost = now, 0
+  for _, entry in ipairs(redis_call('LRANGE', key('window', limit.name), 0, math.min(excess, WINDOW_PAGE) - 1)) do
+    granted, cost = read_entry(entry)
+    excess = excess - cost
+    if excess <= 0 then break end
+  end
+  return granted + limit.per + 1
+end
+
+local function permits_for(rule, cost) return rule.rate and 1 or cost end
+
+local function has_permits(rule, permits)
+  return not rule.concurrency or (load(rule.name).used or 0) + permits <= rule.concurrency
+end
+
+-- What a claim makes this lane leave for another. A call of a higher priority leaves nothing.
+local function claimed_from(limit, lane)
+  local claim = limit.claim
+  if claim and claim.ends and claim.ends < now then limit.claim = nil end
+  if not limit.claim or claim.lane == lane.name or claim.priority < lane.group.priority then return 0 end
+  return claim.cost
+end
+
+local function is_open(rule, lane, cost)
+  local limit = load(rule.name)
+  local needed = cost + claimed_from(limit, lane)
+  if rule.concurrency and (limit.has_returning or not has_permits(rule, permits_for(rule, needed))) then return false end
+  if not rule.rate then return true end
+  trim_window(limit, rule.per)
+  local excess = limit.spent + needed - rule.rate
+  local opens = math.max(limit.held_until or 0, excess > 0 and limit.spent > 0 and time_of_room(limit, excess) or 0)
+  if opens > now or excess > 0 and limit.spent > 0 then limit.wake = math.min(limit.wake or opens, opens) end
+  return excess <= 0 and opens <= now
+end
+
+-- Lanes that were blocked by the limit get another look when the batch's commands are done.
+function Limits.reconsider(name) pending.limits[name] = true end
+
+function Limits.reconsider_all(rules)
+  for _, rule in ipairs(rules) do
+    Limits.reconsider(rule.name)
+  end
+end
+
+function Limits.drop_claims(lane, except)
+  for _, rule in ipairs(lane.rules) do
+    local limit = load(rule.name)
+    if rule.name ~= except and limit.claim and limit.claim.lane == lane.name then
+      limit.claim = nil
+      Limits.reconsider(rule.name)
+    end
+  end
+end
+
+-- The name of a limit that keeps the call from starting now, if any.
+--
+-- A costly call would wait for ever behind cheap ones, which use up the room as it comes. So it claims the room, but
+-- only once all its other limits allow it.
+function Limits.blocking(lane, call)
+  local blocking, blocking_cost, closed = nil, nil, 0
+  for index, rule in ipairs(lane.rules) do
+    local cost = call.costs and call.costs[index] or 1
+    if not is_open(rule, lane, cost) then
+      closed = closed + 1
+      if not blocking or cost < blocking_cost then
+        blocking, blocking_cost = rule.name, cost
+      end
+    end
+  end
+  if not blocking then return nil end
+  Limits.drop_claims(lane, closed == 1 and blocking)
+  local limit = load(blocking)
+  if closed == 1 and blocking_cost > 1 and claimed_from(limit, lane) == 0 then
+    limit.claim = { lane = lane.name, cost = blocking_cost, priority = lane.group.priority }
+  end
+  return blocking
+end
+
+function Limits.claimant(name)
+  local claim = load(name).claim
+  return claim and not claim.ends and claim.lane
+end
+
+-- The lane may start as far as this limit goes, but its queue may have no worker, so its claim cannot last for good.
+function Limits.start_claims_grace(name, lane)
+  local limit = load(name)
+  if limit.claim and limit.claim.lane == lane.name then limit.claim.ends = now + CLAIM_GRACE end
+end
+
+-- `change` is 1 to take the permits and -1 to give them back.
+function Limits.hold_permits(rules, costs, change)
+  for index, rule in ipairs(rules) do
+    if rule.concurrency then
+      local limit = load(rule.name)
+      limit.used = (limit.used or 0) + change * permits_for(rule, costs and costs[index] or 1)
+      if change < 0 then Limits.reconsider(rule.name) end
+    end
+  end
+end
+
+-- Count a new attempt against the lane's rates.
+function Limits.charge(lane, costs)
+  Limits.drop_claims(lane)
+  for index, rule in ipairs(lane.rules) do
+    local cost = costs and costs[index] or 1
+    if rule.rate and cost > 0 then
+      local limit = load(rule.name)
+      redis_call('RPUSH', key('window', rule.name), cost == 1 and now_text or now_text .. ' ' .. cost)
+      if limit.spent == 0 then limit.first = now end
+      limit.spent, limit.last = limit.spent + cost, now
+    end
+  end
+end
+
+-- A vendor has said when to try again. That goes for every call under the same rates, so that each need not find out.
+function Limits.hold_rates(rules, ends)
+  for _, rule in ipairs(rules) do
+    if rule.rate then
+      local limit = load(rule.name)
+      limit.held_until = math.max(limit.held_until or 0, ends)
+    end
+  end
+end
+
+-- The name of a limit that has no permits for an attempt that wants its own back, if any.
+function Limits.lacking_permits(rules, costs)
+  for index, rule in ipairs(rules) do
+    if not has_permits(rule, permits_for(rule, costs and costs[index] or 1)) then return rule.name end
+  end
+end
+
+function Limits.has_returning(name) return load(name).has_returning end
+
+function Limits.set_returning(name, has_returning) load(name).has_returning = has_returning or nil end
+
+function on_timer.limit(name)
+  local limit = load(name)
+  if limit.per then trim_window(limit, limit.per) end
+  limit.was = limit.was and '' -- Its timer has just gone, so it must be saved, which sets the next.
+  Limits.reconsider(name)
+end
+
+-- Forget what has run out, and return the next time at which more will.
+local function tidy(limit)
+  if (limit.used or 0) <= 0 then limit.used = nil end
+  if (limit.held_until or 0) <= now then limit.held_until = nil end
+  if limit.claim and (limit.claim.ends or now) < now then limit.claim = nil end
+  if (limit.spent or 0) <= 0 then
+    limit.spent, limit.first, limit.last, limit.per = nil, nil, nil, nil
+  end
+  local window_ends = limit.spent and limit.last + limit.per + 1
+  local claim_ends = limit.claim and limit.claim.ends and limit.claim.ends + 1
+  return math.min(window_ends or math.huge, limit.held_until or math.huge, claim_ends or math.huge)
+end
+
+function Limits.save()
+  for name, limit in pairs(loaded.limits) do
+    local was, wake = limit.was, limit.wake
+    limit.name, limit.was, limit.wake = nil, nil, nil
+    local due = math.min(tidy(limit), wake or math.huge)
+    local text = next(limit) and cjson.encode(limit) or false
+    if text ~= was and text then redis_call('HSET', key('limits'), name, text) end
+    if was and not text then redis_call('HDEL', key('limits'), name) end
+    if due < math.huge and (wake or text ~= was) then Timers.set_no_later_than('limit', name, due) end
+  end
+end
