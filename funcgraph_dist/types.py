@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypedDict, TypeVar
 
-from funcgraph_dist.errors import SerializationError, UnknownTaskError
+from funcgraph_dist.transient import default_retry_on as default_retry_on
 
 START = "__start__"
 END = "__end__"
@@ -73,20 +73,6 @@ def check_name(value: Any, what: str) -> None:
         raise TypeError(f"{what} must be a string, not {value!r}.")
     if not value or not value.isprintable():
         raise ValueError(f"{what} must be printable text and not empty, not {value!r}.")
-
-
-_LIKELY_BUGS = (
-    *(ValueError, TypeError, ArithmeticError, ImportError, LookupError, NameError, SyntaxError, RuntimeError),
-    *(ReferenceError, StopIteration, StopAsyncIteration, OSError, SerializationError, UnknownTaskError),
-)
-
-
-def default_retry_on(error: Exception) -> bool:
-    """Retry what may pass, such as a lost connection or an HTTP 5xx, and not what looks like a bug."""
-    for module, name in (("httpx", "HTTPStatusError"), ("requests", "HTTPError")):
-        if isinstance(error, getattr(sys.modules.get(module), name, ())):
-            return 500 <= getattr(getattr(error, "response", None), "status_code", 500) < 600
-    return isinstance(error, ConnectionError) or not isinstance(error, _LIKELY_BUGS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,12 +150,18 @@ class TimeoutPolicy:
 
 @dataclass(frozen=True, slots=True)
 class Limit:
-    """A bound shared by every task that names it: `concurrency` attempts at once, `rate` attempts in `per` seconds."""
+    """A bound shared by every task that names it: `concurrency` attempts at once, `rate` attempts in `per` seconds.
+
+    `key` and `cost` get a call's arguments. Each key has the whole limit to itself, and a call counts as `cost`
+    attempts against the rate, or against the concurrency if there is no rate.
+    """
 
     name: str
     concurrency: int | None = None
     rate: int | None = None
     per: Seconds = 1.0
+    key: Callable[..., object] | None = None
+    cost: Callable[..., float] | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name, "Limit.name")
@@ -179,6 +171,23 @@ class Limit:
             if getattr(self, name) is not None:
                 check_count(getattr(self, name), f"Limit.{name}")
         to_seconds(self.per, "Limit.per")
+        for name in ("key", "cost"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise TypeError(
+                    f"Limit.{name} must be a function of the call's arguments, not {getattr(self, name)!r}."
+                )
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Gather up to `size` calls of a task, for at most `wait` seconds, and give its function a list of their items."""
+
+    size: int
+    wait: Seconds = 0.05
+
+    def __post_init__(self) -> None:
+        check_count(self.size, "Batch.size", high=10_000)
+        object.__setattr__(self, "wait", to_seconds(self.wait, "Batch.wait", zero=True))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

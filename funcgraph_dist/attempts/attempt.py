@@ -15,6 +15,7 @@ from funcgraph_dist.storage.journal import records
 def run_attempt(task: Task[..., Any], job: Job) -> object:
     """Returns or raises what the function did, once that has been reported."""
     spec, journal, granted = job.spec, job.journal, job.granted
+    task = task.as_called(granted.overrides, job)
     scope = Scope(job, records.scope_of(job.name), job.call_id, task.function, job.surroundings)
     scope.is_task, scope.retrying, scope.extra = True, granted.is_retry, spec.extra
     scope.attempt, scope.first_time = granted.failures + 1, granted.first_started / 1000

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from funcgraph_dist import codec
@@ -112,8 +113,6 @@ class Jobs:
     def _reconcile(self) -> None:
         if not (self.deliver or self._local_threads):
             return
-        # The cursor is read first. A job at or before it is then in `live`, or its report is already in the outbox.
-        cursor = self.partition.cursor
         for job in list(self.live.values()):
             if job.loop and job.loop.is_closed():
                 job.finish("cancelled")
@@ -122,8 +121,15 @@ class Jobs:
             elif job.loop and job.granted.has_lost_workers:
                 job.loop.call_soon_threadsafe(job.restate_slot)
         reported = self._last_reported
-        written = self.partition.ask_later(commands.reconcile_jobs(cursor=cursor, fences=list(self.live)))
-        written.add_done_callback(lambda _: setattr(self, "_last_written", reported))
+        self.partition.ask_later(commands.count_jobs()).add_done_callback(functools.partial(self._compare, reported))
+
+    def _compare(self, reported: str, count: Future[int]) -> None:
+        """A worker may have thousands of waiting jobs, so it lists them only if Redis has counted differently."""
+        self._last_written = reported
+        # The cursor is read first. A job at or before it is then in `live`, or its report is already in the outbox.
+        cursor = self.partition.cursor
+        if not count.exception() and count.result() != len(self.live):
+            self.partition.send(commands.reconcile_jobs(cursor=cursor, fences=list(self.live)))
 
     def _return_if_overdue(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
         """An async task that blocks the loop holds up all others, though the worker still reads its jobs."""

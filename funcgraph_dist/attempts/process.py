@@ -15,7 +15,7 @@ class Process:
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
         self.router = Router(partition)
-        self.consulting = Consulting(partition)
+        self.consulting = Consulting(partition, self.router.task_of)
         self.jobs = Jobs(partition, self)
         self._serve_embedded: Callable[[str], None] | None = None
         self._lock = threading.Lock()

@@ -18,7 +18,8 @@ from funcgraph_dist.storage.redis.partition import Partition
 logger = logging.getLogger("funcgraph_dist")
 
 _AUDIT_SECONDS = 2.0
-_SAMPLE_SIZE = 16
+# A process asks about this many calls at a time, however many it waits for. If one was lost, it asks about them all.
+_SAMPLE_SIZE = 12
 
 
 class Auditor:
@@ -31,6 +32,7 @@ class Auditor:
         self._suspects: dict[OpenCalls, list[int]] = {}
         self._warned: set[tuple[str, str]] = set()  # Each is a run, and the queue or worker that it is waiting on.
         self._missing_once: set[str] = set()
+        self._has_found_loss = False
         self._sample = random.Random().sample
         partition.subscribe(Audited, self._on_audited)
         partition.on_tick.append(self._audit)
@@ -40,14 +42,20 @@ class Auditor:
         if time.monotonic() < self._next_audit:
             return
         self._next_audit = time.monotonic() + min(_AUDIT_SECONDS, self._partition.settings.lease_seconds)
-        earlier, self._suspects = self._suspects, {}
-        for caller in list(self._callers.values()):
-            self._audit_calls(caller, earlier.get(caller, []))
-            numbers = caller.numbers()
-            if len(numbers) > _SAMPLE_SIZE:
-                numbers = [numbers[0], *self._sample(numbers, _SAMPLE_SIZE)]
-            self._suspects[caller] = numbers
+        for caller, numbers in list(self._suspects.items()):
+            self._audit_calls(caller, numbers)
+        self._has_found_loss = False
         self._forget_ended()
+        self._suspects = self._choose_suspects()
+
+    def _choose_suspects(self) -> dict[OpenCalls, list[int]]:
+        callers = list(self._callers.values())
+        chosen = self._sample(callers, min(len(callers), _SAMPLE_SIZE))
+        waiting = {caller: numbers for caller in chosen if (numbers := caller.numbers())}
+        return {
+            caller: self._sample(numbers, min(len(numbers), _SAMPLE_SIZE // len(waiting)))
+            for caller, numbers in waiting.items()
+        }
 
     def _forget_ended(self) -> None:
         self._missing_once = {each for each in list(self._missing_once) if each.rpartition(".")[0] in self._callers}
@@ -66,13 +74,23 @@ class Auditor:
         for author in list(self._authors.values()):
             author.journal.write(commands.check_fence())
             author.restore_secrets()
+        self._audit_all_calls()
+        self._list_own_legs(0)
+
+    def _audit_all_calls(self) -> None:
         for caller in list(self._callers.values()):
             self._audit_calls(caller, caller.numbers())
-        self._partition.ask_later(commands.list_own_legs()).add_done_callback(self._close_ended_legs)
 
-    def _close_ended_legs(self, legs: Future[list[str]]) -> None:
+    def _list_own_legs(self, page: int) -> None:
+        self._partition.ask_later(commands.list_own_legs(page=page)).add_done_callback(self._close_ended_legs)
+
+    def _close_ended_legs(self, listed: Future[commands.Legs]) -> None:
         """If Redis has lost the end of a leg, its thread would stay busy for as long as this process lives."""
-        for fence in () if legs.exception() else legs.result():
+        if listed.exception():
+            return
+        if (legs := listed.result()).next_page:
+            self._list_own_legs(legs.next_page)
+        for fence in legs.fences:
             if fence not in self._authors:  # If the leg has only just ended, its own close is ahead of this one.
                 error = StorageError("Redis lost the end of this run in a crash or a failover. Resume it with None.")
                 self._partition.send(fail_leg(codec.dumps_error(error)).under(fence))
@@ -93,9 +111,16 @@ class Auditor:
             if call_id in self._missing_once:
                 caller.author.stop(stop_error("gone", run_id))
             self._missing_once.add(call_id)
-        elif self._suspects.pop(caller, None):
-            logger.warning("Queued calls of run %s had gone from Redis. Sending them again.", run_id)
-            self._audit_calls(caller, caller.numbers(sleeps_too=False))
+            self._suspects[caller] = [int(call_id.rpartition(".")[2])]
+        else:
+            if not self._has_found_loss:
+                logger.warning("Queued calls of run %s had gone from Redis. Sending them again.", run_id)
+            self._on_loss()
+
+    def _on_loss(self) -> None:
+        if not self._has_found_loss:
+            self._has_found_loss = True
+            self._audit_all_calls()
 
 
 def warn_unserved(queue: str) -> None:

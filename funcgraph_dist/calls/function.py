@@ -1,12 +1,13 @@
 """What the engine needs to know about a user's function: its identity, and what to inject."""
 
+import copy
 import functools
 import inspect
 import re
 import secrets
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from funcgraph_dist import codec
 from funcgraph_dist.calls import policies
@@ -49,13 +50,21 @@ class Function:
         )
         # Two closures of one name may hold different variables, so they share no results.
         self.cache_owner = self.identity if self.importable else f"{self.identity} {secrets.token_hex(8)}"
-        self.timeout = _timeout_policy(timeout)
-        if self.timeout and not self.is_async:
+        self.timeout = self._checked(timeout)
+        self.injected = _injected(func)
+
+    def _checked(self, timeout: Seconds | TimeoutPolicy | None) -> TimeoutPolicy | None:
+        if (policy := _timeout_policy(timeout)) and not self.is_async:
             raise ValueError(
                 f"'{self.name}' cannot have a timeout, because a sync function cannot be stopped safely. "
                 "Make it `async def`, or give the call that it blocks on a timeout of its own."
             )
-        self.injected = _injected(func)
+        return policy
+
+    def with_timeout(self, timeout: Seconds | TimeoutPolicy | None) -> Self:
+        changed = copy.copy(self)
+        changed.timeout = self._checked(timeout)
+        return changed
 
     def without_injected(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], own: Mapping[str, Any]

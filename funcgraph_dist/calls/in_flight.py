@@ -64,9 +64,16 @@ class InFlight:
         self._caller.surroundings.publish(self._journal)
         name, target = self.name_of(call.n), call.target
         if isinstance(target, Queued):
-            watch = self.author.reads is not None
             self._journal.write(
-                commands.submit_call(name=name, spec=spec, lane=target.lane, cache=target.cache, watch_reads=watch)
+                commands.submit_call(
+                    name=name,
+                    spec=spec,
+                    lane=target.lane,
+                    cache=target.cache,
+                    watch_reads=self.author.reads is not None,
+                    costs=target.costs,
+                    overrides=target.overrides,
+                )
             )
         elif isinstance(target, Sleep):
             self._journal.write(commands.submit_sleep(name=name, spec=spec, milliseconds=target.milliseconds))

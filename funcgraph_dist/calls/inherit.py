@@ -9,7 +9,7 @@ import logging
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from funcgraph_dist import async_bridge, codec
 from funcgraph_dist.calls import policies
@@ -25,7 +25,7 @@ _KEY_FUNC = -1  # A question has this in place of a retry policy's index.
 
 
 class Policies(Protocol):
-    """A body's `Surroundings` are one."""
+    """A body's `Surroundings` are one, and so is a `Task`."""
 
     retry_policy: tuple[RetryPolicy, ...]
     cache_policy: CachePolicy | None
@@ -77,10 +77,12 @@ def rebuild(
 class Consulting:
     """Asks a body's process to apply a policy, and answers when another process asks this one."""
 
-    def __init__(self, partition: Partition) -> None:
+    def __init__(self, partition: Partition, task_of: Callable[[str], object]) -> None:
+        """`task_of` gives the task of a call that a caller in this process is waiting for, or None."""
         # The key is the run and the scope id of a body that is running here.
         self.bodies: dict[tuple[str, str], Policies] = {}
         self._partition = partition
+        self._task_of = task_of
         self._tickets: dict[str, Future[bytes]] = {}
         partition.subscribe(PolicyAsked, self._on_question)
         partition.subscribe(PolicyAnswered, self._on_answer)
@@ -117,7 +119,10 @@ class Consulting:
             advice = _advise(body, index, data)
             self._partition.send(commands.answer_policy(asker=asked.asker, ticket=asked.ticket, answer=advice))
 
-        if body := self.bodies.get((run_id, surroundings_id)):  # User code stays off the listener's thread.
+        # For a policy given to `with_options`, the question names the call in place of its surroundings.
+        task = cast(Policies | None, self._task_of(f"{run_id}-{surroundings_id}"))
+        body = task or self.bodies.get((run_id, surroundings_id))
+        if body:  # User code stays off the listener's thread.
             async_bridge.in_thread(lambda: answer(body), "funcgraph-policy")
 
 

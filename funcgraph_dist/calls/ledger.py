@@ -102,6 +102,10 @@ class Ledger:
         positional = [encode(value, what) for value in args]
         named = {name: encode(value, what) for name, value in kwargs.items()}
         target = Queued(task, function.identity, lane, queueing.cache_request(task, caller, args, kwargs))
+        if task.limits:
+            target.lane, target.costs = queueing.apply_limits(task, lane, args, kwargs)
+        if task.overrides and not lane.is_local:
+            target.overrides = task.overrides.encode(caller.author)
         return self._start(Call(function.name, target), "call", function.identity, positional, named)
 
     def sleep(self, seconds: float) -> SyncAsyncFuture[None]:

@@ -1,16 +1,18 @@
 """How a call of a task is described to Redis: the lane that it waits in, and the cache entry that may answer it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
-from funcgraph_dist.calls import policies
+from funcgraph_dist.calls import limits, policies
 from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.caller import Caller
 from funcgraph_dist.calls.function import Function
+from funcgraph_dist.calls.overrides import Overrides
 from funcgraph_dist.errors import UnknownTaskError
 from funcgraph_dist.storage.redis.commands import CacheRequest
 from funcgraph_dist.storage.redis.lanes import Lane, LaneLimit, SlotKind
-from funcgraph_dist.types import CachePolicy, Limit
+from funcgraph_dist.types import Batch, CachePolicy, Limit
 
 _DEEPEST = 200
 
@@ -22,12 +24,14 @@ class TaskOptions(Protocol):
     cache_policy: CachePolicy | None
     queue: str
     priority: int
-    limit: Limit | None
+    limits: tuple[Limit, ...]
+    batch: Batch | None
+    overrides: Overrides | None
     local: bool
 
 
 def prepare_lane(task: TaskOptions, caller: Caller) -> Lane:
-    """Make sure that a call from this caller can be run, and return its lane."""
+    """Make sure that a call from this caller can be run, and return its lane before any keys."""
     function, author = task.function, caller.author
     if author.is_leaf:
         raise RuntimeError(
@@ -48,17 +52,25 @@ def prepare_lane(task: TaskOptions, caller: Caller) -> Lane:
         )
     elif _is_embedded(author):
         author.host.embed(queue)
-    return Lane(kind, queue, function.identity, author.depth + 1, task.priority, _limits(task, caller))
-
-
-def _limits(task: TaskOptions, caller: Caller) -> tuple[LaneLimit, ...]:
-    limits = []
-    if limit := task.limit:
-        per_ms = limit.rate and policies.milliseconds(limit.per, "per")
-        limits.append(LaneLimit(f"limit:{limit.name}", limit.concurrency, limit.rate, per_ms))
+    rules = [limits.rule_of(limit) for limit in task.limits]
     if most := caller.surroundings.config.get("max_concurrency"):
-        limits.append(LaneLimit(f"run:{caller.author.journal.run_id}:{most}", most))
-    return tuple(limits)
+        rules.append(LaneLimit(f"run:{author.journal.run_id}:{most}", most))
+    batch = task.batch.size if task.batch else None
+    return Lane(kind, queue, function.identity, author.depth + 1, task.priority, tuple(rules), batch)
+
+
+def apply_limits(
+    task: TaskOptions, lane: Lane, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Lane, Sequence[int]]:
+    """The lane for this call's keys, and its cost under each of that lane's limits unless all are 1."""
+    name, count = task.function.name, len(task.limits)
+    if any(limit.key for limit in task.limits):
+        keyed = (limits.rule_of(limit, limits.key_of(limit, name, args, kwargs)) for limit in task.limits)
+        lane = replace(lane, limits=(*keyed, *lane.limits[count:]))
+    if not any(limit.cost for limit in task.limits):
+        return lane, ()
+    costs = [limits.cost_of(limit, name, args, kwargs) for limit in task.limits]
+    return lane, costs + [1] * (len(lane.limits) - count)
 
 
 def cache_request(

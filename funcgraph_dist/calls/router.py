@@ -34,6 +34,10 @@ class Router:
         caller = self.callers.get(prefix)
         return caller.local_call(int(n)) if caller else None
 
+    def task_of(self, call_id: str) -> object:
+        call = self.local_call(call_id)
+        return call.task if call else None
+
     def _on_outcome(self, settled: CallSettled) -> None:
         prefix, _, n = settled.call_id.rpartition(".")
         if caller := self.callers.get(prefix):

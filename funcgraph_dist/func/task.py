@@ -5,7 +5,7 @@ from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overloa
 
 from funcgraph_dist.calls.policies import renamed
 from funcgraph_dist.calls.task import Task
-from funcgraph_dist.types import CachePolicy, Limit, RetryPolicy, Seconds, TimeoutPolicy
+from funcgraph_dist.types import Batch, CachePolicy, Limit, RetryPolicy, Seconds, TimeoutPolicy
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,7 +19,8 @@ class _Options(TypedDict, total=False):
     timeout: Seconds | TimeoutPolicy | None
     queue: str | None
     priority: int
-    limit: Limit | None
+    limit: Limit | Sequence[Limit] | None
+    batch: Batch | None
     local: bool
     aliases: Sequence[str]
 

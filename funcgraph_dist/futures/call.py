@@ -1,5 +1,6 @@
 """The call that a future stands for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from funcgraph_dist.storage.redis.commands import CacheRequest
@@ -14,6 +15,8 @@ class Queued:
     identity: str
     lane: Lane
     cache: CacheRequest | None
+    costs: Sequence[int] = ()
+    overrides: str = ""  # These are the options of this one call that its worker applies.
 
 
 @dataclass(slots=True)

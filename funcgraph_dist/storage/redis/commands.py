@@ -289,13 +289,22 @@ def submit_call(
     cache: CacheRequest | None,
     watch_reads: bool,
     costs: Sequence[int] = (),
+    overrides: str = "",
 ) -> Fenced[None]:
     """Record a call and queue it. Its outcome comes as a `CallSettled`.
 
-    `costs` has one for each limit of the lane, unless all are 1.
+    `costs` has one for each limit of the lane, unless all are 1. `overrides` is a word that its jobs carry.
     """
     listed = json.dumps(costs) if costs else ""
-    arguments = name, *_spec_or_again(spec), lane.name, listed, cache.encode() if cache else "", int(watch_reads)
+    arguments = (
+        name,
+        *_spec_or_again(spec),
+        lane.name,
+        listed,
+        overrides,
+        cache.encode() if cache else "",
+        int(watch_reads),
+    )
     return Fenced("submit_call", arguments, _nothing)
 
 

@@ -23,6 +23,7 @@ class JobGranted:
     grant_number: int  # Each worker's grants are numbered.
     watch_reads: bool
     has_lost_workers: bool  # Two or more have died under this call, whether it was running or waiting.
+    overrides: str
     fields: tuple[bytes, ...]  # This is the message as it came, for a child of a prefork pool.
 
 
@@ -120,7 +121,7 @@ Message: TypeAlias = (
 
 def parse_job(*fields: bytes) -> JobGranted:
     fence, facts, thread, lane, spec = fields
-    failures, is_retry, leg, first_started, grant_number, watch_reads, lost = facts.decode().split()
+    failures, is_retry, leg, first_started, grant_number, watch_reads, lost, overrides = facts.decode().split(" ")
     return JobGranted(
         fence.decode(),
         leg,
@@ -133,6 +134,7 @@ def parse_job(*fields: bytes) -> JobGranted:
         int(grant_number),
         watch_reads == "1",
         int(lost) >= 2,
+        overrides,
         fields,
     )
 

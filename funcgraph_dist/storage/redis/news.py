@@ -7,7 +7,7 @@ from concurrent.futures import Future, InvalidStateError
 
 from funcgraph_dist import async_bridge
 
-_CHECKS_PER_SECOND = 20
+_CHECKS_PER_SECOND = 10
 
 
 class NewsWaiters:

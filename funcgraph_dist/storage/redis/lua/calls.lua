@@ -109,7 +109,7 @@ function Calls.settle(call, status, outcome, fault)
     if call.cache then Cache.leave_flight(call) end
     call.due = nil
   end
-  call.lane, call.costs, call.tenant, call.waiting_since = nil, nil, nil, nil
+  call.lane, call.costs, call.overrides, call.tenant, call.waiting_since = nil, nil, nil, nil, nil
   call.waiter, call.worker, call.retrying, call.stopping = nil, nil, nil, nil
 end
 

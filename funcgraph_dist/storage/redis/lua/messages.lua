@@ -17,6 +17,7 @@ function Messages.job(call, process, shape, spec)
     process.grants,
     call.watched and 1 or 0,
     call.losses or 0,
+    call.overrides or '',
   }, ' ')
   send(process.id, run, 'job', Calls.fence_of(call), facts, run.thread or '', shape.text, spec)
 end
