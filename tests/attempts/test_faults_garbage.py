@@ -12,7 +12,7 @@ from tests.flows.faults import key, keys, later, outcomes
 from tests.harness import PATIENCE, wait_for
 
 SHAPES = [b"", b"0", b"null", b"[]", b"{}", b'"x"', b"\xff\xfe", b"[" * 5000, b'{"kind":"x","queue":"y"}', b"a-b#1"]
-KINDS = [b"job", b"outcome", b"stop", b"audited", b"seated", b"news", b"consult", b"advice", b"\xff"]
+KINDS = [b"job", b"outcome", b"stop", b"audited", b"slot_back", b"news", b"policy_asked", b"policy_answered", b"\xff"]
 
 
 def spoil(rng, data):
@@ -36,17 +36,18 @@ def test_garbage_never_kills_a_worker_or_hangs_a_caller(fleet, seed):
     rng, client = random.Random(seed), fleet.redis.client
     runs = [later(one_call.invoke, n) for n in range(120)]
     faults.wait_until_queued(fleet, len(runs))
-    (lane,), (lanes,) = keys(fleet, "lane:*"), keys(fleet, "lanes:*")
-    (lane_text,), call_ids = client.zrange(lanes, 0, -1), client.zrange(lane, 0, -1)
-    job = [call_ids[0] + b"#1", b"0 0 leg 0", b"main:thread", lane_text, b"\x9a"]
+    each_lane, (lanes,) = sorted(keys(fleet, "lane:*")), keys(fleet, "lanes:*")
+    lane_name, call_ids = client.zrange(lanes, 0, 0)[0], [client.zrange(lane, 0, 0)[0] for lane in each_lane]
+    job = [call_ids[0] + b"#1", b"0 0 leg 0 1 0 0 ", b"main:thread", lane_name.partition(b" ")[2], b"\x9a"]
 
     for n, call_id in enumerate(call_ids[:90]):
         run_id, _, name = call_id.decode().partition("-")
         journal, field = key(fleet, f"journal:{run_id}"), (name, f"{name}:state", "run")[n % 3]
         client.hset(journal, field, spoil(rng, client.hget(journal, field)))
     for _ in range(40):
-        client.zadd(lane, {b"x" + spoil(rng, call_ids[0]): rng.choice([0, 1, 1e6])})
-        client.zadd(lanes, {spoil(rng, lane_text): rng.choice([-1, 0, 1e6])})
+        client.zadd(rng.choice(each_lane), {b"x" + spoil(rng, call_ids[0]): rng.choice([0, 1, 1e6])})
+        client.zadd(lanes, {spoil(rng, lane_name): rng.choice([-1, 0, 1e6])})
+        client.hsetnx(key(fleet, "groups"), spoil(rng, job[3]), spoil(rng, b"1 1"))
         client.zadd(key(fleet, "timers"), {spoil(rng, b"call " + call_ids[0]): 0})
     message = {"body": "W10=", "headers": {"task": "x", "id": "y"}, "content-type": "application/json"}
     message["properties"] = {"delivery_tag": "t", "delivery_info": {}, "body_encoding": "base64"}

@@ -28,7 +28,7 @@ LOSSES = [
     r"RunCancelledError: .*replaced by new input",
 ]
 ENGINE_FAILURES = re.compile(r".*(?:could not apply|background step failed|batch of writes to Redis failed).*")
-KEPT_KEYS = re.compile(r"format|lease_clock|stats|pools|processes|leases|(serving|free):.*|celery.*_kombu\.binding.*")
+KEPT_KEYS = re.compile(r"format|lease_clock|stats|stamp|processes|leases|crews|celery.*_kombu\.binding.*")
 
 
 @dataclass
@@ -146,10 +146,13 @@ class HistoryCheck:
         self.forget()
 
     def forget(self):
-        self.holders, self.succeeded, self.runs, self.computed, self.metered = {}, {}, {}, {}, []
+        self.holders, self.succeeded, self.runs, self.computed, self.metered, self.billed = {}, {}, {}, {}, [], []
 
     def is_a(self, kind, call):
         return self.kinds.get(call, "").startswith(kind)
+
+    def number_of(self, call):
+        return int(self.kinds[call].split()[-1])
 
     def __iter__(self):
         for step in history.steps(self.evidence.folder / "aof"):
@@ -182,6 +185,11 @@ class HistoryCheck:
                 self.metered = [each for each in self.metered if each > time - 1000 * terms.PER] + [time]
                 if len(self.metered) > terms.RATE:
                     yield f"granted beyond a rate: {call}"
+            if self.is_a("billed", call):
+                self.billed = [each for each in self.billed if each[0] > time - 1000 * terms.PER]
+                self.billed.append((time, terms.tokens(self.number_of(call))))
+                if sum(cost for _, cost in self.billed) > terms.TOKENS:
+                    yield f"granted beyond a budget: {call}"
             self.holders[call] = pid
             self.granted[call, pid] += 1
 
@@ -204,6 +212,9 @@ class HistoryCheck:
             time = step.calls[step.grants[0][0]]["started"]
             if len(seated := [call for call in self.holders if self.has_seat(call, time)]) > terms.SEATS:
                 yield f"granted beyond a limit: {seated}"
+            billed = [call for call in self.holders if self.is_a("billed", call)]
+            if len({terms.tenant(self.number_of(call)) for call in billed}) < len(billed):
+                yield f"granted beyond a tenant's limit: {billed}"
 
     def has_seat(self, call, time):
         """In a cancelled run, a call's record says "running" for a moment even if its attempt has returned."""
@@ -227,12 +238,15 @@ def orphans(client, pids):
     """With every thread deleted and nothing running: the keys that never expire and belong to no live worker."""
     records = {id.decode(): json.loads(text) for id, text in client.hgetall("{funcgraph}:processes").items()}
     live = {id for id, record in records.items() if record.get("worker", {}).get("pid") in pids}
+    crews = {records[id].get("crew") for id in live}
     found = [f"the record of process {id}" for id in records.keys() - live]
     found += [f"a busy slot of process {id}" for id in live if any(dict(records[id]["busy"]).values())]
     for key in client.scan_iter(count=1000):
         name = key.decode(errors="replace").removeprefix("{funcgraph}:")
         kind, _, owner = name.partition(":")
-        owned = kind in ("inbox", "reply", "knows") and owner in live
+        owned = kind in ("inbox", "batch", "reply") and owner in live
+        owned |= kind in ("crew", "idle") and owner.partition(":")[0] in crews
+        owned |= kind in ("crews_on", "crews_with") and {crew.decode() for crew in client.smembers(key)} <= crews
         if not (owned or KEPT_KEYS.fullmatch(name)) and client.ttl(key) == -1:
             found.append(name)
     return found

@@ -120,12 +120,12 @@ def delete_queued_calls(rig, server, chance):
 @fault(6, "redis")
 def add_garbage(rig, server, chance):
     client, junk = server.client, chance.choice([chance.randbytes(20), b"{}", b"0-0.0", b"call x"])
-    for lane in client.keys(f"{PREFIX}lane:*"):  # one that has emptied since would come back as a key of our own making
+    for lane in [name for kind in ("lane", "lanes", "ready", "blocked") for name in client.keys(f"{PREFIX}{kind}:*")]:
+        # One that has emptied since would come back as a key of our own making.
         client.eval(
             "if redis.call('EXISTS', KEYS[1]) == 1 then redis.call('ZADD', KEYS[1], 0, ARGV[1]) end", 1, lane, junk
         )
-    for name in (f"{PREFIX}lanes:sync:celery", f"{PREFIX}timers", *client.keys(f"{PREFIX}parked:*")):
-        client.zadd(name, {junk: 0})
+    client.zadd(f"{PREFIX}timers", {junk: 0})
     for inbox in client.keys(f"{PREFIX}inbox:*"):
         client.xadd(inbox, {chance.choice([b"job", b"outcome", b"junk"]): junk}, nomkstream=True)
 

@@ -97,6 +97,16 @@ def metered(n):
     return work(f"metered {n}", n)
 
 
+@task(
+    limit=[
+        Limit("tenant", concurrency=1, key=terms.tenant),
+        Limit("tokens", rate=terms.TOKENS, per=terms.PER, cost=terms.tokens),
+    ]
+)
+def billed(n):
+    return work(f"billed {n}", n, 0.05)
+
+
 @task(limit=Limit("trickle", concurrency=2))
 async def trickle(n):
     """Granted in quick succession, so that a cancel falls between two grants."""
@@ -227,6 +237,11 @@ def nap(n):
 @flow
 def limited(n):
     return total([each(n + i) for i in range(4) for each in (seated, metered)])
+
+
+@flow
+def budgeted(n):
+    return total([billed(n + i) for i in range(4)])
 
 
 @flow

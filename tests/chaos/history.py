@@ -46,8 +46,8 @@ def steps(folder):
         for verb, key, *rest in (command for command in commands if command[0] in (b"HSET", b"XADD")):
             step.tokens += [token.decode() for token in TOKEN.findall(b" ".join(rest))]
             name, _, id = key.decode().partition("}:")[2].partition(":")
-            if verb == b"XADD" and name == "inbox" and rest[1] == b"job":
-                grants.append((rest[2].decode().partition("#")[0], id))
+            if verb == b"XADD" and name == "inbox" and rest[-6:-5] == [b"job"]:
+                grants.append((rest[-5].decode().partition("#")[0], id))
             for label, value in zip(rest[::2], rest[1::2], strict=True) if verb == b"HSET" else ():
                 call, _, part = label.decode(errors="replace").partition(":")
                 if name == "processes":

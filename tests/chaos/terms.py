@@ -5,6 +5,7 @@ import re
 LEASE = 1.0
 SEATS = 2
 RATE, PER = 5, 1.0
+TOKENS = 20  # Each tenant may also have one billed call at a time.
 
 TOKEN = re.compile(rb"c4a05[0-9a-f]{26}[0-3]")
 _SIGNED = ("result", "first chunk", "last chunk", "child")
@@ -21,6 +22,14 @@ def read_token(token):
 
 def nap_seconds(n):
     return 2.2 if n % 2 else 0.4  # a started run gives up its worker for the longer one
+
+
+def tenant(n):
+    return n % 3
+
+
+def tokens(n):
+    return 1 + n % 4 * 2
 
 
 def answer(question):
@@ -43,6 +52,7 @@ RIGHT_VALUE = {
     "swallows": lambda n: answer(n) ** 2,
     "nap": lambda n: 2 * n * n,
     "limited": lambda n: 2 * _squares(n, 4),
+    "budgeted": lambda n: _squares(n, 4),
     "talk": lambda n: n + 6,
     "slow": lambda n: n + 1,
     "endless": lambda n: "cancelled",

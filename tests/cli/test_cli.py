@@ -201,11 +201,14 @@ def test_show_says_why_each_call_waits(distributed, thread, log):
         log.wait_for("held", 2)
         wait_for(lambda: as_json("show", run.id)["counts"] == {"done": 1, "running": 3, "queued": 3, "delayed": 1})
         shown = as_json("show", run.id)
-        assert [(call["task"].rpartition(".")[2], call["waiting_for"]) for call in shown["calls"]] == [
+        reasons = [(call["task"].rpartition(".")[2], call["waiting_for"]) for call in shown["calls"]]
+        rate, _, seconds = reasons[3][1].partition(", which allows the next in ")
+        assert 3500 < float(seconds.removesuffix(" s)").replace(",", "")) <= 3600
+        assert [*reasons[:3], ("hourly", rate), *reasons[4:]] == [
             ("hourly", None),
             ("hold_permit", None),
-            ("hold_permit", "a permit of the Limit 'cli-one' (1 of 1 in use)"),
-            ("hourly", "the rate of the Limit 'cli-hourly' (1 per 3600 s)"),
+            ("hold_permit", f"a permit of the Limit 'cli-one' (1 of 1 in use: 1 by hold_permit in run {run.id})"),
+            ("hourly", "the rate of the Limit 'cli-hourly' (1 per 3600 s"),
             ("unserved", "a worker on the queue 'cli-nowhere', which has none: start one with -Q cli-nowhere"),
             ("backs_off", "its next attempt"),
             ("holds_a_child", "1 call that it made"),

@@ -23,7 +23,7 @@ def doctor(folder):
         ("HSET", "{funcgraph}:processes", "late", json.dumps({"worker": {"pid": 1}})),
         ("MULTI",),
         ("HSET", journal, f"{call}:state", running),
-        ("XADD", "{funcgraph}:inbox:late", "1-0", "job", f"{done.call}#9"),
+        ("XADD", "{funcgraph}:inbox:late", "1-0", "job", f"{done.call}#9", "", "", "", ""),
         ("EXEC",),
     ]
     (folder / "aof" / "appendonly.aof.999999.incr.aof").write_bytes(b"".join(map(hiredis.pack_command, writes)))

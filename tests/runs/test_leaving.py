@@ -13,7 +13,7 @@ from funcgraph_dist import EmptyInputError, RedisSaver, ThreadBusyError, entrypo
 from tests.flows import cli as flows
 from tests.harness import new_thread
 
-PREGEL = os.path.join(os.path.dirname(funcgraph_dist.__file__), "pregel")
+ENGINE = tuple(os.path.join(os.path.dirname(funcgraph_dist.__file__), folder) for folder in ("pregel", "runs"))
 
 
 def interrupted_at(instant, use):
@@ -22,7 +22,7 @@ def interrupted_at(instant, use):
 
     def profile(frame, event, _):
         frames = (frame, frame.f_back) if event == "call" else (frame,) if event == "c_return" else ()
-        if any(each.f_code.co_filename.startswith(PREGEL) for each in frames) and next(instants) == instant:
+        if any(each.f_code.co_filename.startswith(ENGINE) for each in frames) and next(instants) == instant:
             hit.append(instant)
             raise KeyboardInterrupt
 
