@@ -17,7 +17,7 @@ from funcgraph_dist.storage.redis.partition import Partition
 from funcgraph_dist.storage.store.store import RedisStore
 from funcgraph_dist.types import CachePolicy, Config, RetryPolicy
 
-_MOST_BYTES = 32 * 2**20  # of the contexts that a worker keeps
+_MOST_BYTES = 32 * 2**20  # A worker keeps this much of contexts.
 _PLAIN = ("ns", "node", "step", "checkpoint_id", "checkpointed", "cache_space", "tokens")
 
 

@@ -29,7 +29,7 @@ _STATES = {
 
 
 class JournalBackend(RedisBackend):  # type: ignore[misc]
-    supports_native_join = False  # it would look for calls under the stock keys
+    supports_native_join = False  # It would look for calls under the stock keys.
 
     def _add_global_keyprefix(self) -> None:
         for name in ("task_keyprefix", "group_keyprefix", "chord_keyprefix"):
@@ -81,9 +81,8 @@ class JournalBackend(RedisBackend):  # type: ignore[misc]
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             with partition.news.expect(found[1]) as news:
-                partition.ask(
-                    commands.follow_events(run_id=found[1], seen=None)
-                )  # before reading, so that no outcome slips in between
+                # This comes before the read, so that no outcome slips in between.
+                partition.ask(commands.follow_events(run_id=found[1], seen=None))
                 if result.ready():
                     return result.maybe_throw(callback=callback, propagate=propagate)
                 if Journal(partition, found[1], "").run() is None:

@@ -59,7 +59,7 @@ class Keeper:
         )
         assert self._process.stdin
         with self._process.stdin as pipe:
-            pipe.write(self._orders)  # a command line would show the password to other users
+            pipe.write(self._orders)  # A command line would show the password to other users.
 
     def revive(self) -> None:
         if (code := self._process.poll()) is not None:
@@ -128,5 +128,5 @@ class _Keeping:
 
 if __name__ == "__main__":
     for each in _STOP_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)  # sent to the whole group, yet the worker still has tasks to finish
+        signal.signal(each, signal.SIG_IGN)  # The whole group gets it, yet the worker still has tasks to finish.
     _Keeping().run()

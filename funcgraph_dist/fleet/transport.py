@@ -46,7 +46,7 @@ class Channel(stock.Channel):
     def _get_pool(self, asynchronous: bool = False) -> redis.ConnectionPool:
         pool = connect.new_pool(settings.current(), health_check_interval=self.health_check_interval)
         self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=pool.connection_kwargs.get("db", 0))
-        if asynchronous:  # the event loop must stop polling a socket before it is closed
+        if asynchronous:  # The event loop must stop polling a socket before it is closed.
             channel, base = self, pool.connection_class
 
             class Connection(base):  # type: ignore[misc, valid-type]
@@ -79,7 +79,7 @@ class Channel(stock.Channel):
         try:
             super()._delete(*args, **kwargs)  # type: ignore[no-untyped-call]
         except redis.ConnectionError:
-            if not self._closing:  # a channel that is closed because Redis is away must still close its sockets
+            if not self._closing:  # A channel that is closed because Redis is away must still close its sockets.
                 raise
 
     def _purge(self, queue: str) -> int:
@@ -91,8 +91,8 @@ class Channel(stock.Channel):
 
 class Transport(stock.Transport):
     Channel = Channel
-    connection_errors = (*stock.Transport.connection_errors, redis.ReadOnlyError)  # the primary has been demoted
-    can_parse_url = True  # so that Celery's banner and logs ask `as_uri` where the broker is
+    connection_errors = (*stock.Transport.connection_errors, redis.ReadOnlyError)  # A demoted primary raises it.
+    can_parse_url = True  # This makes Celery's banner and logs ask `as_uri` where the broker is.
 
     def register_with_event_loop(self, *args: Any) -> None:
         with _pausing_if_full():

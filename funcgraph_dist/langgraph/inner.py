@@ -156,7 +156,7 @@ class InnerGraph:
             self.caller.ledger.pause(pause)
             self.caller.ledger.hand_pause()
             raise pause from None
-        except ValueError:  # an answer that failed its response_schema would fail every resume: ask again
+        except ValueError:  # An answer that failed its response_schema would fail every resume, so ask again.
             for interrupt_id, id in self._given.items():
                 if self._question_id(interrupt_id) == id:
                     self._journal.delete(fields.answer(id))

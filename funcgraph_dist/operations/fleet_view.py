@@ -22,14 +22,14 @@ class WorkerView:
     version: str
     format: int
     pool: str
-    live: bool  # False once it has missed its lease, until another process notices and takes over its calls
+    live: bool  # It is False from a missed lease until another process takes over its calls.
     draining: bool
     stuck: bool  # It has stopped reading or beginning its jobs, so it is given no more.
     queues: list[str]
-    tasks: list[str]  # entrypoints too
-    slots: dict[str, int]  # by kind: "sync" and "async"
+    tasks: list[str]  # These include entrypoints.
+    slots: dict[str, int]  # The key is "sync" or "async".
     busy: dict[str, int]
-    full: list[str]  # "depth rank task" of the calls that it takes no more of, since so many of them wait there
+    full: list[str]  # It takes no more calls of each "depth rank task", since so many of them wait there.
 
     @property
     def status(self) -> str:
@@ -39,17 +39,17 @@ class WorkerView:
 @dataclass
 class QueueView:
     name: str
-    workers: list[str] = field(default_factory=list)  # the names of the live ones
+    workers: list[str] = field(default_factory=list)  # These name the live ones.
     depth: int = 0
-    oldest_ms: int | None = None  # how long its oldest job has waited
+    oldest_ms: int | None = None  # Its oldest job has waited this long.
     oldest_task: str | None = None
-    tasks: dict[str, int] = field(default_factory=dict)  # its depth, by task
+    tasks: dict[str, int] = field(default_factory=dict)  # This is its depth, by task.
 
 
 @dataclass
 class FleetView:
     now: int
-    live: set[str]  # the ids of the processes that hold a lease, coordinators too
+    live: set[str]  # These processes hold a lease, and may be coordinators too.
     workers: list[WorkerView]
     queues: list[QueueView]
 

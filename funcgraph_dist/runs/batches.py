@@ -49,7 +49,7 @@ class Batches:
         indexes: dict[Future[Any], int] = {Future(): index for index in range(len(inputs))}
         due = deque(indexes.items())
 
-        if caller:  # threads start in no repeatable order, so replay tells the items apart by their index
+        if caller:  # Threads start in no repeatable order, so replay tells the items apart by their index.
             caller.ledger.begin_batch()
 
         def one(index: int) -> Any:

@@ -104,7 +104,7 @@ class Nested(Invocation):
         yield from kept.replay()
         try:
             yield from super().stream(modes, subgraphs=subgraphs)
-        except Paused:  # it came by way of another asyncio task
+        except Paused:  # It came by way of another asyncio task.
             self._caller.ledger.hand_pause()
             raise
         except Exception:

@@ -12,7 +12,7 @@ class Event(NamedTuple):
     number: int
     kind: str
     subject: str
-    time: int  # ms
+    time: int  # This is in milliseconds.
     payload: bytes
 
 

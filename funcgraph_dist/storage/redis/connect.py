@@ -30,12 +30,12 @@ _DEFAULTS = {"protocol": 2, "socket_connect_timeout": 2, "socket_timeout": 15, "
 
 @functools.cache
 def _embedded_server() -> Any:
-    import fakeredis  # slow to import, and not needed beside a real Redis
+    import fakeredis  # It is slow to import, and not needed beside a real Redis.
 
     return fakeredis.FakeServer()
 
 
-async_bridge.after_fork(_embedded_server.cache_clear)  # another thread may have held its lock
+async_bridge.after_fork(_embedded_server.cache_clear)  # Another thread may have held its lock.
 
 
 def new_pool(settings: Settings, **overrides: Any) -> redis.ConnectionPool:
@@ -83,7 +83,7 @@ class _Sentinels(redis.Sentinel):
     def discover_master(self, service_name: str) -> Any:
         try:
             return super().discover_master(service_name)
-        except MasterNotFoundError:  # its text lists the options of each connection
+        except MasterNotFoundError:  # Its text lists the options of each connection, passwords included.
             raise MasterNotFoundError(
                 f"No sentinel names a primary for {service_name!r}: they are down, are electing, or refuse the login"
             ) from None

@@ -42,7 +42,7 @@ class Connections:
     def close(self) -> None:
         self.closed = True
         for line in (self.writer, self.listener, *self._readers):
-            if not line.lock.locked():  # each of the others is closed by the thread that uses it
+            if not line.lock.locked():  # Each of the others is closed by the thread that uses it.
                 line.close()
 
 

@@ -26,11 +26,11 @@ class Uploader:
         self._prefix = Keys(settings.namespace).prefix
         self._connections = connections
         self._patience = patience
-        self._seconds = None if settings.embedded else connections.timeout  # for a batch to go whole
+        self._seconds = None if settings.embedded else connections.timeout  # A whole batch gets this long.
         self._piece = _LARGEST_PIECE
         self._cautious_until = -math.inf
-        self._in_flight = 0  # the size of the request that is on its way
-        self._staged = 0  # how much of the current batch Redis has
+        self._in_flight = 0  # This is the size of the request that is on its way.
+        self._staged = 0  # Redis has this much of the current batch.
 
     def send(self, header: list[Any], commands: list[Any], size: int) -> list[Any]:
         self._staged = 0

@@ -11,7 +11,7 @@ from redis.connection import parse_url
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.settings import EMBEDDED_URL, Settings
 
-_SCHEMES = {  # to those that redis-py knows
+_SCHEMES = {  # Each is mapped to one that redis-py knows.
     **dict.fromkeys(("redis", "valkey", "redis+sentinel", "valkey+sentinel", "sentinel"), "redis"),
     **dict.fromkeys(("rediss", "valkeys", "rediss+sentinel", "valkeys+sentinel"), "rediss"),
     **dict.fromkeys(("unix", "redis+socket", "socket"), "unix"),
@@ -22,7 +22,7 @@ _SENTINEL_ONLY = ("master_name", "sentinel_username", "sentinel_password", "sent
 
 
 class Target(NamedTuple):
-    options: dict[str, Any]  # for a pool; with sentinels, also those of `_SENTINEL_ONLY`
+    options: dict[str, Any]  # These are for a pool, and with sentinels include `_SENTINEL_ONLY`.
     sentinels: list[tuple[str, int]]
 
 
@@ -40,7 +40,7 @@ def address(settings: Settings) -> str:
 def read(settings: Settings) -> Target:
     try:
         parts = _split(settings.redis_url or "")
-    except ValueError:  # the parser's own message may quote part of the password
+    except ValueError:  # The parser's own message may quote part of the password.
         raise StorageError(
             "The Redis URL is malformed. Set FUNCGRAPH_REDIS_URL to redis://[user:password@]host:port/db, with "
             "special characters in the password percent-encoded. The other schemes are rediss://, unix://, "

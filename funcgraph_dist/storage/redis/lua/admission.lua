@@ -15,7 +15,10 @@ function Admission.is_willing(process, group)
   return not (refusals.crowded and refusals.crowded[group.depth .. ' ' .. group.rank .. ' ' .. group.task])
 end
 
-local function can_take(process, group) return Admission.is_willing(process, group) and Blame.has_room(process, group) end
+local function can_take(process, group)
+  if not Admission.is_willing(process, group) then return false end
+  return Blame.has_room(process, group)
+end
 
 -- A batch is gathered on one worker, so its calls go to the same one until it is full.
 local function filling_worker(group)

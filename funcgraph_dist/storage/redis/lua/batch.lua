@@ -4,7 +4,7 @@
 -- ARGV   the process's id, the batch's number (0 for one that is harmless twice), its lease in ms, and the first entry
 --        of its inbox that it has not read; then for each command its name, how many arguments it has, and those
 -- Reply  ms until a timer is due, or '' if none is known; 'new' if the process was not registered, 'gap' if Redis has
---        lost its previous batch, or ''; then for each command that replied its index, how many values it gave, and those
+--        lost its previous batch, or ''; then for each command that replied its index, how many values, and those
 
 local BATCHES_PER_TRIM = 8
 

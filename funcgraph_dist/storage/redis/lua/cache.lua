@@ -68,7 +68,8 @@ end
 -- This reads what `CacheRequest.encode` wrote.
 function Cache.parse(text)
   local key_space, entry, ttl, rest = string.match(text, '^(%S+) (%S+) (%d+)(.*)$')
-  local request = { key_space = key_space, entry = entry, ttl = tonumber(ttl), depth = string.match(rest, '^:%d+') or '' }
+  local request =
+    { key_space = key_space, entry = entry, ttl = tonumber(ttl), depth = string.match(rest, '^:%d+') or '' }
   if string.sub(rest, 1, 2) == ' |' then
     request.digests = {}
     for name, digest in string.gmatch(rest, '(%w+)=(%x+)') do

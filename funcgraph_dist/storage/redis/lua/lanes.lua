@@ -25,7 +25,8 @@ function Lanes.shape(text)
     description.crowd = tonumber(crowd)
     -- The limits come last in the JSON, under the name that format 1 gave them.
     local head = description.gates and string.match(text, '^(.-),"gates":')
-    shape = { text = text, rules = description.gates or {}, group = get_group(head and head .. '}' or text, description) }
+    shape =
+      { text = text, rules = description.gates or {}, group = get_group(head and head .. '}' or text, description) }
     loaded.shapes[text] = shape
   end
   return shape

@@ -62,13 +62,13 @@ end
 -- When the window will have room for `excess` more, or else a time at which to look again.
 local function time_of_room(limit, excess)
   if excess <= 1 then return limit.first + limit.per + 1 end
-  local granted, cost = now, 0
+  local latest = now
   for _, entry in ipairs(redis_call('LRANGE', key('window', limit.name), 0, math.min(excess, WINDOW_PAGE) - 1)) do
-    granted, cost = read_entry(entry)
-    excess = excess - cost
+    local granted, cost = read_entry(entry)
+    latest, excess = granted, excess - cost
     if excess <= 0 then break end
   end
-  return granted + limit.per + 1
+  return latest + limit.per + 1
 end
 
 local function permits_for(rule, cost) return rule.rate and 1 or cost end
@@ -88,7 +88,9 @@ end
 local function is_open(rule, lane, cost)
   local limit = load(rule.name)
   local needed = cost + claimed_from(limit, lane)
-  if rule.concurrency and (limit.has_returning or not has_permits(rule, permits_for(rule, needed))) then return false end
+  if rule.concurrency and (limit.has_returning or not has_permits(rule, permits_for(rule, needed))) then
+    return false
+  end
   if not rule.rate then return true end
   trim_window(limit, rule.per)
   local excess = limit.spent + needed - rule.rate

@@ -35,21 +35,29 @@ function Messages.audited(call_id, finding, name) send(me.id, false, 'audited', 
 
 function Messages.news(process_id, run_id) send(process_id, false, 'news', run_id) end
 
-function Messages.policy_asked(process_id, ticket, question) send(process_id, false, 'policy_asked', ticket, me.id, question) end
+function Messages.policy_asked(process_id, ticket, question)
+  send(process_id, false, 'policy_asked', ticket, me.id, question)
+end
 
-function Messages.policy_answered(process_id, ticket, answer) send(process_id, false, 'policy_answered', ticket, answer, '') end
+function Messages.policy_answered(process_id, ticket, answer)
+  send(process_id, false, 'policy_answered', ticket, answer, '')
+end
 
 function Messages.chunk(run, mode, payload) send(run.owner, false, 'chunk', run.id, mode, payload) end
 
 function Messages.mark() send(me.id, false, 'mark', '') end
 
 -- The inbox goes on from where the process has read to, even on a new primary whose clock is behind.
-function Messages.open_inbox(process_id, unread) redis.pcall('XADD', key('inbox', process_id), 'MAXLEN', 0, unread, 'mark', '') end
+function Messages.open_inbox(process_id, unread)
+  redis.pcall('XADD', key('inbox', process_id), 'MAXLEN', 0, unread, 'mark', '')
+end
 
 -- A process that was reaped has no inbox. It audits its calls when it comes back, so it misses nothing.
 function Messages.deliver()
   for _, message in ipairs(changed.messages) do
     local run = message[2]
-    if not (run and run.unsaved) then redis.pcall('XADD', key('inbox', message[1]), 'NOMKSTREAM', '*', unpack(message, 3)) end
+    if not (run and run.unsaved) then
+      redis.pcall('XADD', key('inbox', message[1]), 'NOMKSTREAM', '*', unpack(message, 3))
+    end
   end
 end

@@ -51,10 +51,12 @@ function on_timer.lost(subject)
       Calls.put_back_attempt(fence, 'lost', was_running and running ~= '0' and tonumber(running))
     end
   end
-  if redis_call('EXISTS', key('lost', name)) == 1 then Timers.carry_over('lost', name .. ' ' .. running .. ' ' .. page[1]) end
+  if redis_call('EXISTS', key('lost', name)) == 1 then
+    Timers.carry_over('lost', name .. ' ' .. running .. ' ' .. page[1])
+  end
 end
 
--- Deal with a page of the runs that a dead process coordinated. It keeps those that are left if it comes back meanwhile.
+-- Deal with a page of the runs that a dead process coordinated. If it comes back, it keeps the rest.
 function on_timer.ownerless(process_id)
   while work_left > 0 and not Records.process(process_id) do
     spend(2)
@@ -156,6 +158,8 @@ function Processes.survey_groups()
   local page = redis_call('HSCAN', key('groups'), redis_call('HGET', key('lease_clock'), 'cursor') or 0, 'COUNT', 50)
   redis_call('HSET', key('lease_clock'), 'survey', clock + math.min(500, math.floor(me.lease / 10)), 'cursor', page[1])
   for at = 1, #page[2], 2 do
-    if not Garbage.isolate(page[2][at], survey_group, page[2][at], clock) then redis_call('HDEL', key('groups'), page[2][at]) end
+    if not Garbage.isolate(page[2][at], survey_group, page[2][at], clock) then
+      redis_call('HDEL', key('groups'), page[2][at])
+    end
   end
 end

@@ -61,7 +61,9 @@ function Records.extend_scope(run, name)
   changed.lengths[run][scope .. 'length'] = n + 1
 end
 
-function Records.outcome_of(call) return call.outcome or redis_call('HGET', key('journal', call.run.id), call.name .. ':outcome') end
+function Records.outcome_of(call)
+  return call.outcome or redis_call('HGET', key('journal', call.run.id), call.name .. ':outcome')
+end
 
 function Records.blobs_key(run) return key('blobs', run.thread or run.id) end
 

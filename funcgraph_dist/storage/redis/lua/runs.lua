@@ -47,7 +47,9 @@ function Runs.pass(fence)
   if run.over then return nil, run.status == 'done' and not run.deleted and 'superseded' or 'cancelled' end
   if name ~= '' then
     local call = Records.call(call_id)
-    if not call or call.status ~= 'running' or call.attempt ~= tonumber(attempt_or_leg) then return nil, 'superseded' end
+    if not call or call.status ~= 'running' or call.attempt ~= tonumber(attempt_or_leg) then
+      return nil, 'superseded'
+    end
     -- If Redis lost a grant, two workers have the same attempt. A pool's child is no worker, and writes for its parent.
     if me.worker and call.worker ~= me.id then return nil, 'superseded' end
     return run, call

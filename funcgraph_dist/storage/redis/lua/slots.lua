@@ -29,7 +29,7 @@ function Slots.free(process, kind)
   return (process.slots[kind] or 0) - (process.busy[kind] or 0)
 end
 
--- Its free slots are listed anew before anyone next looks for one. With `may_take_more`, its crew's backlog is looked at.
+-- Its free slots are listed anew before anyone looks for one. With `may_take_more`, its crew's backlog gets a look.
 local function note_change(process, kind, may_take_more)
   changed.processes[process] = true
   local name = Crews.slots_of(process, kind)

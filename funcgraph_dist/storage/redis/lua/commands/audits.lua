@@ -1,6 +1,8 @@
 -- Audits. A failover or a person can drop any key or message, so whoever has waited for a while asks for a check.
 
-local function is_stuck(process) return process and (process.stuck or process.refusals and process.refusals.loop_is_stuck) end
+local function is_stuck(process)
+  return process and (process.stuck or process.refusals and process.refusals.loop_is_stuck)
+end
 
 local function audit_queued(call, asked_id)
   Queue.promote(call)

@@ -11,8 +11,13 @@ commands.cache_get = Runs.fenced(function(run, _, request)
   return { 'read', payload, payload and (reads or '') }
 end)
 
-commands.cache_put = Runs.fenced(function(run, fence, request, payload) Cache.put(Cache.parse(request), payload, Runs.author_of(fence), run) end)
+commands.cache_put = Runs.fenced(
+  function(run, fence, request, payload) Cache.put(Cache.parse(request), payload, Runs.author_of(fence), run) end
+)
 
 commands.cache_drop = Cache.drop
 
-function commands.cache_clear(key_space) redis_call('UNLINK', key('cache', key_space), key('cache_expiry', key_space)) end
+function commands.cache_clear(key_space)
+  redis_call('UNLINK', key('cache', key_space))
+  redis_call('UNLINK', key('cache_expiry', key_space))
+end

@@ -46,20 +46,22 @@ local function call_to_start(run, fence, name, spec, rejected_order, is_retry, l
   return call
 end
 
-commands.submit_call = Runs.fenced(function(run, fence, name, spec, rejected_order, is_retry, lane, costs, overrides, cache, watch)
-  local call = call_to_start(run, fence, name, spec, rejected_order, is_retry, lane)
-  if not call then return end
-  local is_watched = watch == '1' or string.find(cache, ' |', 1, true) ~= nil
-  -- Nobody saw what its earlier attempts read.
-  if is_watched and call.attempt > 0 and not call.watched then
-    call.reads = Cache.merge_reads(call.reads, Cache.ALL_SURROUNDINGS)
+commands.submit_call = Runs.fenced(
+  function(run, fence, name, spec, rejected_order, is_retry, lane, costs, overrides, cache, watch)
+    local call = call_to_start(run, fence, name, spec, rejected_order, is_retry, lane)
+    if not call then return end
+    local is_watched = watch == '1' or string.find(cache, ' |', 1, true) ~= nil
+    -- Nobody saw what its earlier attempts read.
+    if is_watched and call.attempt > 0 and not call.watched then
+      call.reads = Cache.merge_reads(call.reads, Cache.ALL_SURROUNDINGS)
+    end
+    call.lane, call.watched = lane, is_watched or nil
+    call.costs = costs ~= '' and cjson.decode(costs) or nil
+    call.overrides = overrides ~= '' and overrides or nil
+    call.cache = cache ~= '' and cache or nil
+    Calls.begin_task(call)
   end
-  call.lane, call.watched = lane, is_watched or nil
-  call.costs = costs ~= '' and cjson.decode(costs) or nil
-  call.overrides = overrides ~= '' and overrides or nil
-  call.cache = cache ~= '' and cache or nil
-  Calls.begin_task(call)
-end)
+)
 
 commands.submit_sleep = Runs.fenced(function(run, fence, name, spec, rejected_order, is_retry, milliseconds)
   local call = call_to_start(run, fence, name, spec, rejected_order, is_retry)

@@ -47,14 +47,20 @@ function commands.graph_drop(thread, ...)
 end
 
 function commands.graph_delete(thread)
-  for _, run in ipairs(runs_of(thread)) do redis_call('ZREM', listing(thread, run)) end
+  for _, run in ipairs(runs_of(thread)) do
+    redis_call('ZREM', listing(thread, run))
+  end
   redis_call('UNLINK', key('graph', thread), key('graph_index', thread))
 end
 
 function commands.graph_copy(source, target)
   if out_of_memory then return { 'full' } end
   if redis_call('EXISTS', key('graph', target)) == 1 then return { 'exists' } end
-  for _, name in ipairs({ 'graph', 'graph_index' }) do redis_call('COPY', key(name, source), key(name, target)) end
-  for _, run in ipairs(runs_of(target)) do enlist(target, run) end
+  for _, name in ipairs({ 'graph', 'graph_index' }) do
+    redis_call('COPY', key(name, source), key(name, target))
+  end
+  for _, run in ipairs(runs_of(target)) do
+    enlist(target, run)
+  end
   return { 'stored' }
 end

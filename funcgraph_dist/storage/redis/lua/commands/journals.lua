@@ -1,6 +1,8 @@
 -- Journals. Each of these takes a fence first, and writes nothing for a stale one.
 
-commands.put_field = Runs.fenced(function(run, _, field, value) redis_call('HSET', key('journal', run.id), field, value) end)
+commands.put_field = Runs.fenced(
+  function(run, _, field, value) redis_call('HSET', key('journal', run.id), field, value) end
+)
 
 commands.delete_field = Runs.fenced(function(run, _, field) redis_call('HDEL', key('journal', run.id), field) end)
 
@@ -9,15 +11,23 @@ commands.append_record = Runs.fenced(function(run, _, name, spec)
   redis_call('HSET', key('journal', run.id), name, spec)
 end)
 
-commands.put_secret = Runs.fenced(function(run, _, field, value) redis_call('HSET', key('secrets', run.id), field, value) end)
+commands.put_secret = Runs.fenced(
+  function(run, _, field, value) redis_call('HSET', key('secrets', run.id), field, value) end
+)
 
-commands.put_blob = Runs.fenced(function(run, _, reference, data) redis_call('HSETNX', Records.blobs_key(run), reference, data) end)
+commands.put_blob = Runs.fenced(
+  function(run, _, reference, data) redis_call('HSETNX', Records.blobs_key(run), reference, data) end
+)
 
-commands.put_thread_field = Runs.fenced(function(run, _, field, value) redis_call('HSET', key('thread', run.thread), field, value) end)
+commands.put_thread_field = Runs.fenced(
+  function(run, _, field, value) redis_call('HSET', key('thread', run.thread), field, value) end
+)
 
-commands.put_checkpoint = Runs.fenced(function(run, _, number, data)
-  redis_call('HSET', key('thread', run.thread), number, data, 'head', number, 'count', number + 1)
-end)
+commands.put_checkpoint = Runs.fenced(
+  function(run, _, number, data)
+    redis_call('HSET', key('thread', run.thread), number, data, 'head', number, 'count', number + 1)
+  end
+)
 
 -- A full Redis takes no chunk, and stops its author. Should that end well before it hears of this, its result is kept,
 -- and readers are told of the gap.

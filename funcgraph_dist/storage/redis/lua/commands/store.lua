@@ -29,9 +29,15 @@ function commands.store_sweep(key_space)
   local most = page_size(BUDGET)
   local expired = redis_call('ZRANGEBYSCORE', key('store_expiry', key_space), '-inf', now, 'LIMIT', 0, most)
   spend(#expired)
-  for _, name in ipairs(expired) do commands.store_delete(key_space, name) end
+  for _, name in ipairs(expired) do
+    commands.store_delete(key_space, name)
+  end
   local due = redis_call('ZRANGE', key('store_expiry', key_space), 0, 0, 'WITHSCORES')[2]
-  if due then Timers.set('store', key_space, tonumber(due)) else Timers.clear('store', key_space) end
+  if due then
+    Timers.set('store', key_space, tonumber(due))
+  else
+    Timers.clear('store', key_space)
+  end
   return { #expired == most and 'more' or 'done' }
 end
 on_timer.store = commands.store_sweep
