@@ -49,7 +49,7 @@ class JournalBackend(RedisBackend):  # type: ignore[misc]
         run, calls = journal.run(), journal.records([found[2]])
         if not run or not calls:
             return {"task_id": task_id, "status": states.PENDING, "result": None}
-        journal.thread = run.get("thread", "")
+        journal = Journal(journal.partition, journal.run_id, run.get("thread", ""))  # The thread owns large values.
         _, spec, state, outcome = calls[0]
         status, result = state.get("status"), None
         if status == "cancelled" or "fault" in state:
