@@ -1,12 +1,14 @@
 """Servers that are refused, and the ways to reach one that is not: TLS, an ACL user, Sentinel."""
 
+import socket
 import subprocess
 import tempfile
 
 import pytest
 import redis
 
-from funcgraph_dist import RedisStore, StorageError, configure
+from funcgraph_dist import RedisStore, StorageError, configure, settings
+from funcgraph_dist.storage.redis import connect
 from tests.flows import faults
 from tests.flows.faults import at_once, later, outcomes
 from tests.harness import PATIENCE, Process, RedisServer, free_port, run_python, wait_for
@@ -166,6 +168,23 @@ def test_writes_follow_a_planned_failover_before_the_old_primary_is_told(fleet):
         sentinel.execute_command("SENTINEL FAILOVER", "main")
     wait_for(lambda: store.put(("a",), "key", {}) or "cmdstat_fcall" in replica.client.info("commandstats"))
     assert fleet.redis.client.info("replication")["role"] == "master"
+    configure(redis_url="memory://")
+
+
+@pytest.mark.fleet("--repl-diskless-sync-delay", "0")
+def test_threads_that_ask_at_once_all_reach_the_live_sentinel(fleet):
+    _, port, _ = add_sentinel(fleet)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        mute.settimeout(PATIENCE)
+        url = f"redis+sentinel://127.0.0.1:{mute.getsockname()[1]},127.0.0.1:{port}/main/0?sentinel_password=watch"
+        configure(redis_url=url)
+        pool = connect.new_pool(settings.current())
+        overtaken = later(pool.get_master_address)
+        with mute.accept()[0]:
+            overtaking = later(pool.get_master_address)
+            mute.accept()[0].close()
+            assert overtaking.result(PATIENCE) == ("127.0.0.1", fleet.redis.port)
+    assert overtaken.result(PATIENCE) == ("127.0.0.1", fleet.redis.port)
     configure(redis_url="memory://")
 
 

@@ -1,6 +1,7 @@
 """Opening connections, refusing a Redis that cannot keep the promises, and waiting out one that is away."""
 
 import contextlib
+import copy
 import functools
 import logging
 import math
@@ -81,12 +82,17 @@ class _Sentinels(redis.Sentinel):
             connection.disconnect()
 
     def discover_master(self, service_name: str) -> Any:
+        # redis-py reorders the list that it walks, so a thread that shared it could miss the one live sentinel.
+        own = copy.copy(self)
+        own.sentinels = list(self.sentinels)
         try:
-            return super().discover_master(service_name)
+            primary = redis.Sentinel.discover_master(own, service_name)
         except MasterNotFoundError:  # Its text lists the options of each connection, passwords included.
             raise MasterNotFoundError(
                 f"No sentinel names a primary for {service_name!r}: they are down, are electing, or refuse the login"
             ) from None
+        self.sentinels = own.sentinels  # The one that answered is asked first next time.
+        return primary
 
 
 def exchange(connection: Any, action: Callable[[], T]) -> T:
