@@ -17,6 +17,7 @@ from funcgraph_dist import (
     sleep,
     task,
 )
+from funcgraph_dist.calls.context import find_scope
 from funcgraph_dist.runs import ending
 from tests.harness import wait_for
 
@@ -114,6 +115,7 @@ def failing(log):
 def poison(log):
     note(log, "first").result()
     log.add("body")
+    find_scope().author.journal.partition.flush()  # Until Redis hears that the wait is over, a death is not counted.
     os.kill(os.getpid(), signal.SIGKILL)
 
 
