@@ -10,6 +10,7 @@ from funcgraph_dist.errors import FuncgraphError, RunCancelledError, ThreadBusyE
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.storage.blobs.payloads import encode
 from funcgraph_dist.storage.journal import records
+from funcgraph_dist.transient import retry_after
 
 
 def run_attempt(task: Task[..., Any], job: Job) -> object:
@@ -46,14 +47,15 @@ def _report_pause(job: Job, pause: Paused) -> None:
 
 
 def _report_error(task: Task[..., Any], job: Job, scope: Scope, error: BaseException, *, may_retry: bool) -> None:
+    hold = retry_after(error)  # Other calls need to know, whatever becomes of this one.
     if isinstance(job.error, RunCancelledError | ThreadBusyError):
-        return job.finish("cancelled")
+        return job.finish("cancelled", hold=hold)
     if not may_retry:
         scope.give_up_queued()
     elif (delay := scope.retry_or_give_up(error, task.retry_policy)) is not None:
-        return job.finish("retry", job.journal.stow(codec.dumps_error(error)), delay)
+        return job.finish("retry", job.journal.stow(codec.dumps_error(error)), delay, hold)
     if isinstance(error, Exception):
-        return job.fail(error)
+        return job.fail(error, hold)
     # Raised as it is, it would stop or cancel the caller.
     wrapped = FuncgraphError(f"'{task.__name__}' raised {error!r}. Raise an Exception to fail a task.")
     wrapped.__cause__ = error

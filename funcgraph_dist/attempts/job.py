@@ -81,8 +81,11 @@ class Job(Author):
             self.finish("returned")
         return self.has_begun
 
-    def finish(self, verdict: Verdict, payload: bytes = b"", delay: float = 0) -> None:
-        """Report, once. The outbox holds the outcome for as long as Redis is away."""
+    def finish(self, verdict: Verdict, payload: bytes = b"", delay: float = 0, hold: float = 0) -> None:
+        """Report, once. The outbox holds the outcome for as long as Redis is away.
+
+        The next attempt waits for `delay` seconds, and every call under the same rate limits for `hold` seconds.
+        """
         with self._slots.lock:
             if self.verdict:
                 return
@@ -93,17 +96,19 @@ class Job(Author):
                 self._slots.send_refusals()
                 if self.threads:
                     self.threads.enter(wait=False)
-        delay_ms = round(delay * 1000)
+        delay_ms, hold_ms = round(delay * 1000), round(hold * 1000)
         self.journal.write(
-            commands.finish_attempt(worker_id=self._worker_id, verdict=verdict, payload=payload, delay_ms=delay_ms)
+            commands.finish_attempt(
+                worker_id=self._worker_id, verdict=verdict, payload=payload, delay_ms=delay_ms, hold_ms=hold_ms
+            )
         )
         self.close()
         self._table.forget(self.fence)
         self.on_slot_back()
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, hold: float = 0) -> None:
         if not self.verdict:
-            self.finish("failed", self.journal.stow(codec.dumps_error(error)))
+            self.finish("failed", self.journal.stow(codec.dumps_error(error)), hold=hold)
 
     def stop(self, error: BaseException, *, withdraw: bool = False) -> None:
         super().stop(error, withdraw=withdraw)

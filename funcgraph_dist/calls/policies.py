@@ -8,6 +8,7 @@ from typing import Any
 from funcgraph_dist import codec
 from funcgraph_dist.errors import ReplayError, RunCancelledError, SerializationError, StorageError
 from funcgraph_dist.storage.cache import entry_name
+from funcgraph_dist.transient import retry_after
 from funcgraph_dist.types import CachePolicy, RetryPolicy, Seconds, to_seconds
 
 # These say that the journal cannot be trusted or written. No caller may catch one and go on, and none is retried.
@@ -56,7 +57,7 @@ def retry_delay(policies: Sequence[RetryPolicy], error: BaseException, failures:
         delay = min(policy.max_interval, policy.initial_interval * float(policy.backoff_factor) ** (failures - 1))
     except OverflowError:
         delay = policy.max_interval if policy.initial_interval else 0
-    return delay + (_jitter.random() if policy.jitter else 0)
+    return max(delay, retry_after(error)) + (_jitter.random() if policy.jitter else 0)
 
 
 def applies(policy: RetryPolicy, error: Exception) -> bool:

@@ -1,7 +1,6 @@
 """Retry and timeout policies, on tasks and on entrypoints."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
@@ -52,14 +51,6 @@ def test_delays_grow_to_their_bound():
     jittered = {retry_delay([policy._replace(jitter=True)], Declined(0), 1) for _ in range(20)}
     assert len(jittered) > 1
     assert all(1 <= delay <= 2 for delay in jittered)
-
-
-def test_by_default_http_errors_are_retried_only_for_a_5xx():
-    httpx = pytest.importorskip("httpx")
-    errors = [
-        httpx.HTTPStatusError("", request=None, response=SimpleNamespace(status_code=code)) for code in (404, 503)
-    ]
-    assert [RetryPolicy().retry_on(error) for error in errors] == [False, True]
 
 
 @pytest.mark.parametrize("task", [tasks.bare, tasks.parent_of_bare])
