@@ -7,6 +7,13 @@ import os
 import resource
 import sys
 
+SCHEDULER = {
+    "call_cost": ["call_cost"],
+    "long_steps": ["long_steps"],
+    "large_fleet": ["large_fleet"],
+    "waiting": ["waiting"],
+    "tenants": ["small_tenant", "keyed_limits"],
+}
 BENCHMARKS = {
     "celery_peer": ["sequence", "fan_out", "small_runs", "payloads"],
     "scale": [
@@ -20,6 +27,7 @@ BENCHMARKS = {
         "footprint",
         "cold_start",
     ],
+    **SCHEDULER,
     # Last, since loading LangChain attaches the bridge to this process.
     "langgraph_peer": ["resume", "cache_hit", "chunks", "turns", "from_a_node", "token_delay"],
     "wide": ["wide"],
@@ -74,9 +82,12 @@ def plot(figures, path):
 def main():
     modules = {name: module for module, names in BENCHMARKS.items() for name in names}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=", ".join(modules))
+    parser.add_argument("names", nargs="*", help=", ".join([*modules, "scheduler (a group of these)"]))
     parser.add_argument("--plot", help="also draw the ratios to this image file")
     options = parser.parse_args()
+    if "scheduler" in options.names:
+        options.names.remove("scheduler")
+        options.names += [name for names in SCHEDULER.values() for name in names]
     if unknown := set(options.names) - modules.keys():
         parser.error(f"There is no benchmark {unknown.pop()!r}.")
     logging.getLogger("funcgraph_dist").setLevel(logging.ERROR)

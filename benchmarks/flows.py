@@ -18,6 +18,7 @@ from funcgraph_dist import (
 )
 
 RATE = 500
+TOKENS = 10_000
 saved = entrypoint(checkpointer=RedisSaver(), cache=RedisCache())
 
 
@@ -61,6 +62,22 @@ def nap_in_a_slot(seconds):
 
 @task(limit=Limit("bench-rate", rate=RATE, per=1))
 def echo_at_a_rate(value):
+    return value
+
+
+@task(limit=Limit("bench-tenant", concurrency=5, key=str))
+def nap_for_a_tenant(tenant):
+    time.sleep(0.2)
+    return tenant
+
+
+@task(limit=Limit("bench-tokens", rate=TOKENS, per=1, cost=int))
+def spend_tokens(tokens):
+    return tokens
+
+
+@task(limit=Limit("bench-closed", rate=1, per=3600))
+async def held_back_call(value):
     return value
 
 
@@ -123,6 +140,11 @@ async def async_sequence(request):
 async def async_fan_out(request):
     name, values = request
     return await asyncio.gather(*map(globals()[name], values))
+
+
+@saved
+async def held_back(value):
+    return await held_back_call(value)
 
 
 @saved

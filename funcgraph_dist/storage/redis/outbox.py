@@ -19,7 +19,7 @@ from funcgraph_dist.storage.redis.command import Command, Reply
 logger = logging.getLogger("funcgraph_dist")
 
 LAST = commands.leave()  # This closes the outbox, since any later write would register the process again.
-_MOST_COMMANDS, _MOST_BYTES = 250, 2**19
+MOST_COMMANDS, _MOST_BYTES = 250, 2**19
 _BYTES_PER_WRITE = 2048  # The backlog counts this many queued bytes as one more write.
 
 
@@ -144,7 +144,7 @@ class Outbox:
             self._batch.append(item)
             count += len(item.commands)
             size += item.size
-            is_full = count >= _MOST_COMMANDS or (item.commands and item.commands[-1] is LAST)
+            is_full = count >= MOST_COMMANDS or (item.commands and item.commands[-1] is LAST)
             self._held_over = None if is_full else self._take()
         return size
 
