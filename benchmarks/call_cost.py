@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from benchmarks.rig import Figure
 from benchmarks.simulation import KEPT, PLAIN, Cost, Process, Run, Simulation, cost_of
+from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.lanes import LaneLimit
 from tests.harness import RedisServer
 
@@ -29,6 +30,13 @@ def idle_workers(simulation, count):
     for _ in range(count):
         simulation.worker()
     return Run(Process(simulation)).call_and_wait
+
+
+def stopping_workers(simulation, count):
+    """They take only children, and so have more free slots than the one that does the work."""
+    for _ in range(count):
+        simulation.worker(slots=64).send(commands.set_refusals(refusals=commands.Refusals(least_depth=2)))
+    return plain(simulation)
 
 
 def one_at_a_time(name):
@@ -87,6 +95,7 @@ SCENES = [
     ("its worker serves 200 queues", many_queues, 200),
     ("beside 3,000 waiting runs that have `max_concurrency`", waiting_runs, 3000),
     ("beside 1,000 idle workers", idle_workers, 1000),
+    ("beside 250 workers that are shutting down", stopping_workers, 250),
     ("beside 10,000 keys of one limit, each with a backlog", beside_keys, 10_000),
     ("through the backlog of a limit's only key", through_keys, 1),
     ("through the backlog of one of 10,000 keys", through_keys, 10_000),

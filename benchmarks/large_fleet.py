@@ -13,10 +13,10 @@ SECONDS = 4
 
 
 def heartbeats(workers):
-    """Each step is one worker's second: its tick and its check of its jobs, and every other time its keeper's renewal."""
+    """Each step is one worker's second: its tick, its count of jobs, and every other time its keeper's renewal."""
     for second in itertools.count():
         for number, worker in enumerate(workers):
-            worker.send(commands.tick(), commands.reconcile_jobs(cursor=worker.cursor, fences=()))
+            worker.send(commands.tick(), commands.count_jobs())
             if (second + number) % 2:
                 worker.send_as_keeper(commands.keep_alive(is_stuck=False, unbegun=()))
             yield

@@ -183,7 +183,8 @@ class GraphThread:
             self._partition.ask(commands.graph_drop(thread=self._key, names=names[at : at + _NAMES_PER_COMMAND]))
 
     def delete(self) -> None:
-        self._partition.ask(commands.graph_delete(thread=self._key))
+        while self._partition.ask(commands.graph_delete(thread=self._key)):
+            pass
 
     def copy_to(self, target: "GraphThread") -> None:
         if target._store(commands.graph_copy(source=self._key, target=target._key)) == "exists":

@@ -16,6 +16,7 @@ class Command(Generic[T]):
     parse: Callable[[Reply], T]
     fence: str = ""  # This names the author that must fail if Redis will never take the command.
     stores_value: bool = False  # Later commands refer to what this one stores, so it must not fail unnoticed.
+    ends_batch: bool = False  # It may take a whole batch's budget, as when it copies a large value.
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class Fenced(Generic[T]):
     arguments: tuple[Argument, ...]
     parse: Callable[[Reply], T]
     stores_value: bool = False
+    ends_batch: bool = False
 
     def under(self, fence: str) -> Command[T]:
-        return Command(self.name, (fence, *self.arguments), self.parse, fence, self.stores_value)
+        return Command(self.name, (fence, *self.arguments), self.parse, fence, self.stores_value, self.ends_batch)

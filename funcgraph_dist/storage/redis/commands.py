@@ -32,7 +32,7 @@ def tick() -> Command[None]:
 
 
 def leave() -> Command[None]:
-    return Command("leave", (), _nothing)
+    return Command("leave", (), _nothing, ends_batch=True)
 
 
 def keep_alive(*, is_stuck: bool, unbegun: Collection[str]) -> Command[None]:
@@ -412,7 +412,7 @@ def cache_get(*, request: CacheRequest) -> Fenced[CacheHit | None]:
     def parse(reply: Reply) -> CacheHit | None:
         return CacheHit(reply[1], reply[2].decode().split()) if reply[1:] else None
 
-    return Fenced("cache_get", (request.encode(),), parse)
+    return Fenced("cache_get", (request.encode(),), parse, ends_batch=True)
 
 
 def cache_put(*, request: CacheRequest, payload: bytes) -> Fenced[None]:
@@ -462,7 +462,7 @@ def store_delete(*, key_space: str, name: bytes) -> Command[None]:
 
 
 def store_refresh(*, key_space: str, names: Sequence[bytes]) -> Command[None]:
-    return Command("store_refresh", (key_space, *names), _nothing)
+    return Command("store_refresh", (key_space, *names), _nothing, ends_batch=True)
 
 
 def store_sweep(*, key_space: str) -> Command[bool]:
@@ -496,12 +496,13 @@ def graph_put_writes(*, thread: str, writes: Sequence[GraphWrite]) -> Command[St
 
 
 def graph_drop(*, thread: str, names: Sequence[str]) -> Command[None]:
-    return Command("graph_drop", (thread, *names), _nothing)
+    return Command("graph_drop", (thread, *names), _nothing, ends_batch=True)
 
 
-def graph_delete(*, thread: str) -> Command[None]:
-    return Command("graph_delete", (thread,), _nothing)
+def graph_delete(*, thread: str) -> Command[bool]:
+    """A thread with very many runs takes several of these. The reply says whether another is needed."""
+    return Command("graph_delete", (thread,), lambda reply: reply == [b"more"], ends_batch=True)
 
 
 def graph_copy(*, source: str, target: str) -> Command[Stored]:
-    return Command("graph_copy", (source, target), _stored)
+    return Command("graph_copy", (source, target), _stored, ends_batch=True)

@@ -144,7 +144,7 @@ class Outbox:
             self._batch.append(item)
             count += len(item.commands)
             size += item.size
-            is_full = count >= MOST_COMMANDS or (item.commands and item.commands[-1] is LAST)
+            is_full = count >= MOST_COMMANDS or (item.commands and item.commands[-1].ends_batch)
             self._held_over = None if is_full else self._take()
         return size
 

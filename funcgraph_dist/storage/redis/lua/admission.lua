@@ -6,6 +6,7 @@
 -- However much the batch's commands have done, admission gets this much of a budget.
 local LEAST_WORK = BUDGET / 2
 local MOST_PER_TURN = 64
+local MOST_REFUSALS = 4
 
 function Admission.is_willing(process, group)
   local refusals = process.refusals
@@ -69,11 +70,16 @@ end
 
 local function is_contended(name) return redis_call('EXISTS', key('blocked', name)) == 1 end
 
+local function are_slots_contended(group)
+  for _, name in ipairs(Crews.serving(group)) do
+    if Queue.has_backlog(name) then return true end
+  end
+  return false
+end
+
 -- A call that nothing is waiting ahead of starts without ever being written to the queue.
 local function start_at_once(call, lane)
-  for _, name in ipairs(Crews.serving(lane.group)) do
-    if Queue.has_backlog(name) then return false end
-  end
+  if are_slots_contended(lane.group) then return false end
   for _, rule in ipairs(lane.rules) do
     if is_contended(rule.name) then return false end
   end
@@ -187,35 +193,68 @@ local function fill_slots(name)
   end
 end
 
--- Look at a lane that the limit blocks. Returns true if that used up or moved anything.
+-- While nothing waits for a slot, a lane takes its turn where it is, since its limit would only block it again.
+local function serve_blocked_lane(name, lane, call, is_last)
+  local process = not (call.run.over or are_slots_contended(lane.group)) and choose_worker(lane.group)
+  local turn = process and Queue.blocked_turn(name, lane)
+  if not turn then return false end
+  spend(1)
+  Garbage.isolate(call.id, grant, call, lane, process)
+  redis_call('ZREM', key('lane', lane.name), call.id)
+  Queue.end_blocked_turn(name, lane, turn, is_last)
+  Limits.reconsider_all(lane.rules)
+  return true
+end
+
+-- Look at a lane that the limit blocks. Returns whether that used up or moved anything, and whether the limit refused.
 local function wake_lane(name, group, lane_name)
   local readable, lane = pcall(Lanes.named, lane_name)
   if not readable or lane.group ~= group then return Queue.remove_blocked(name, group, lane_name) ~= nil end
-  local id = redis_call('ZRANGE', key('lane', lane.name), 0, 0)[1]
-  local call = id and Records.call(id)
-  if call and call.status == 'queued' and Limits.blocking(lane, call) == name then return false end
+  local ids = redis_call('ZRANGE', key('lane', lane.name), 0, 1)
+  local call = ids[1] and Records.call(ids[1])
+  if call and call.status == 'queued' then
+    local blocking = Limits.blocking(lane, call)
+    if blocking == name then return false, true end
+    if not blocking and serve_blocked_lane(name, lane, call, #ids == 1) then return true end
+  end
   local turn = Queue.remove_blocked(name, group, lane.name)
   if not turn then return Limits.drop_claims(lane) end
+  spend(1)
   Limits.start_claims_grace(name, lane)
   Queue.list_lane(lane, turn)
   return serve_group(group, true)
 end
 
+local function wake_group(name, group_name)
+  local readable, group = pcall(Lanes.group, group_name)
+  local lane_name = readable and group.name == group_name and Queue.first_blocked(name, group)
+  if lane_name then return wake_lane(name, group, lane_name) end
+  spend(0.5)
+  redis_call('ZREM', key('blocked', name), group_name)
+end
+
 -- Offer a limit's room: to attempts that want their permits back, then to a lane that has claimed it, and then to
--- each group in turn. One grant ends the offer, which is then made again from the start.
+-- each group in turn. One grant ends the offer, which is then made again from the start. So do a few refusals, since
+-- the limit is then as good as full, and is offered again when it has room for one of those.
 local function offer_limit(name)
   if not Slots.serve_returning(name) then return end
   local claimant = Limits.claimant(name)
   if claimant and wake_lane(name, Lanes.named(claimant).group, claimant) then return Limits.reconsider(name) end
-  for _, group_name in ipairs(redis_call('ZRANGE', key('blocked', name), 0, -1)) do
-    local readable, group = pcall(Lanes.group, group_name)
-    local lane_name = readable and group.name == group_name and Queue.first_blocked(name, group)
-    if not lane_name then
-      redis_call('ZREM', key('blocked', name), group_name)
-    elseif wake_lane(name, group, lane_name) then
-      return Limits.reconsider(name)
+  local seen, refusals, size = {}, 0, MOST_REFUSALS
+  repeat
+    -- A group that is looked at may move or go, so each page starts from the first.
+    size = size * 2
+    local names = redis_call('ZRANGE', key('blocked', name), 0, size - 1)
+    for _, group_name in ipairs(names) do
+      if not seen[group_name] then
+        seen[group_name] = true
+        local has_moved, was_refused = wake_group(name, group_name)
+        if has_moved or work_left <= 0 then return Limits.reconsider(name) end
+        refusals = refusals + (was_refused and 1 or 0)
+        if refusals == MOST_REFUSALS then return end
+      end
     end
-  end
+  until #names < size
 end
 
 function on_timer.fill_slots(name) pending.crews[name] = true end

@@ -63,7 +63,9 @@ end
 local function time_of_room(limit, excess)
   if excess <= 1 then return limit.first + limit.per + 1 end
   local latest = now
-  for _, entry in ipairs(redis_call('LRANGE', key('window', limit.name), 0, math.min(excess, WINDOW_PAGE) - 1)) do
+  local entries = redis_call('LRANGE', key('window', limit.name), 0, math.min(excess, WINDOW_PAGE) - 1)
+  spend(#entries / 50)
+  for _, entry in ipairs(entries) do
     local granted, cost = read_entry(entry)
     latest, excess = granted, excess - cost
     if excess <= 0 then break end

@@ -105,27 +105,30 @@ function Processes.reap(process)
   Timers.set('sweep', id, now + KEY_SPACE_GRACE * process.lease)
 end
 
-function Processes.reap_lapsed()
-  local clock = lease_clock()
-  local late = redis_call('ZRANGEBYSCORE', key('leases'), '-inf', clock + math.floor(me.lease * 0.4), 'WITHSCORES')
+-- Look at a page of the leases that are late, after the `skipped` that earlier pages have left in place.
+function on_timer.late_leases(skipped)
+  local clock, size = lease_clock(), page_size(BUDGET)
+  local horizon = clock + math.floor(me.lease * 0.4)
+  local late = redis_call('ZRANGEBYSCORE', key('leases'), '-inf', horizon, 'WITHSCORES', 'LIMIT', skipped, size)
   for at = 1, #late, 2 do
-    if work_left <= 0 then return Timers.carry_over('tick', 'again') end
+    if at > 1 and work_left <= 0 then return Timers.carry_over('late_leases', skipped) end
+    spend(0.5)
     local process, left = Records.process(late[at]), late[at + 1] - clock
     if not process then
       redis_call('ZREM', key('leases'), late[at])
     elseif left <= (process.worker and 0 or -COORDINATOR_GRACE * process.lease) then
       Processes.reap(process)
-    elseif process.worker and left <= process.lease * 0.4 and not process.quiet then
-      -- It is probably gone, so it is given nothing new.
-      spend(1)
-      process.quiet = true
-      Slots.review(process)
+    else
+      skipped = skipped + 1
+      if process.worker and left <= process.lease * 0.4 and not process.quiet then
+        -- It is probably gone, so it is given nothing new.
+        process.quiet = true
+        Slots.review(process)
+      end
     end
   end
+  if #late == 2 * size then Timers.carry_over('late_leases', skipped) end
 end
-
--- This timer only brings the next tick sooner.
-function on_timer.tick() end
 
 -- Whether the group's calls can never start: their process is gone, or their queue's workers all lack their task.
 local function is_stray(group)
@@ -151,10 +154,12 @@ local function survey_group(name, clock)
   if group.is_local or clock - since >= me.lease / 2 then Timers.carry_over('stray', name) end
 end
 
--- Look at some of the waiting groups for strays. One tick in the fleet does this, a few times a lease.
-function Processes.survey_groups()
+-- Look at the leases that are late, and at some of the waiting groups for strays. One tick in the fleet does this, a few
+-- times a lease. If each did, the loss of many processes would cost Redis their number times that of the survivors.
+function Processes.survey()
   local clock = lease_clock()
   if clock < loaded.next_survey then return end
+  on_timer.late_leases(0)
   local page = redis_call('HSCAN', key('groups'), redis_call('HGET', key('lease_clock'), 'cursor') or 0, 'COUNT', 50)
   redis_call('HSET', key('lease_clock'), 'survey', clock + math.min(500, math.floor(me.lease / 10)), 'cursor', page[1])
   for at = 1, #page[2], 2 do

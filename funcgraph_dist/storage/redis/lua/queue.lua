@@ -90,6 +90,10 @@ end
 
 function Queue.first_blocked(name, group) return redis_call('ZRANGE', blocked_lanes(name, group), 0, 0)[1] end
 
+function Queue.blocked_turn(name, lane)
+  return tonumber(redis_call('ZSCORE', blocked_lanes(name, lane.group), lane.name))
+end
+
 -- Take a lane, given by its name, off a limit's list, and return the turn that it had there.
 function Queue.remove_blocked(name, group, lane_name)
   local lanes = blocked_lanes(name, group)
@@ -120,16 +124,32 @@ end
 -- many turns.
 local TURNS_OF_CHILDREN = 16
 
-function Queue.end_turn(lane, turn, is_empty)
-  local group = lane.group
+local function count_turn(group, turn)
   load_progress(group)
   group.turn, group.served = math.max(group.turn, turn), group.served + 1
+end
+
+function Queue.end_turn(lane, turn, is_empty)
+  local group = lane.group
+  count_turn(group, turn)
   if is_empty then
     remove_lane(lane, turn)
   else
     redis_call('ZADD', key('lanes', group.name), next_turn(lane), lane.name)
   end
   if group.depth <= 1 or group.served % TURNS_OF_CHILDREN == 0 then Queue.list_group(group, true) end
+end
+
+-- The same for a lane that was served from a limit's list. It goes to the back of that list, and so does its group.
+function Queue.end_blocked_turn(name, lane, turn, is_empty)
+  local group = lane.group
+  count_turn(group, turn)
+  if is_empty then
+    Queue.remove_blocked(name, group, lane.name)
+    return remove_lane(lane, turn)
+  end
+  redis_call('ZADD', blocked_lanes(name, group), next_turn(lane), lane.name)
+  redis_call('ZADD', key('blocked', name), stamp_for(group), group.name)
 end
 
 -- The call is queued when the batch's commands are done. One that has waited before goes to the front of its lane.

@@ -4,6 +4,8 @@
 -- slot until its function returns. An entry there is 'r' (running) or 'w' (waiting), the number of its grant, its
 -- costs joined by commas, and its shape, with spaces before the last two.
 
+local IDLE_PAGE = 16
+
 local function read_held(text)
   local state, grant, listed, shape = string.match(text or '', '^(%a)(%d+) (%S*) (.*)$')
   if not state then return nil end
@@ -61,8 +63,9 @@ local function publish(name)
   for process, kind in pairs(pending.slots[name] or {}) do
     local free = math.ceil(Slots.free(process, kind))
     if free > 0 then
-      -- The fraction puts the worker that was used longest ago first among equals.
-      redis_call('ZADD', key('idle', name), free + 1 - now / 1e13, process.id)
+      -- The fraction puts the worker that was used longest ago first among equals. Those that refuse some calls go
+      -- last, or in a rolling deploy every call would be offered to each worker that is shutting down.
+      redis_call('ZADD', key('idle', name), (process.refusals and 0 or free) + 1 - now / 1e13, process.id)
     else
       redis_call('ZREM', key('idle', name), process.id)
     end
@@ -98,10 +101,15 @@ function Slots.find(name, test, group)
   local best = Slots.best(name)
   if not best or test(best, group) then return best end
   publish(name)
-  for _, id in ipairs(redis_call('ZREVRANGE', key('idle', name), 0, -1)) do
-    local process = Records.process(id)
-    if process and Slots.free(process, group.kind) > 0 and test(process, group) then return process end
-  end
+  local from = 0
+  repeat
+    local ids = redis_call('ZREVRANGE', key('idle', name), from, from + IDLE_PAGE - 1)
+    for _, id in ipairs(ids) do
+      local process = Records.process(id)
+      if process and Slots.free(process, group.kind) > 0 and test(process, group) then return process end
+    end
+    from = from + IDLE_PAGE
+  until #ids < IDLE_PAGE
 end
 
 -- `change` is 1 to take the slot and the permits, and -1 to leave them. The calls of a batch share one slot.

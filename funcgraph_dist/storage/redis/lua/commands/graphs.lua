@@ -1,5 +1,7 @@
 -- LangGraph's threads. `storage/graphs.py` says what the names in a thread's hash and index mean.
 
+local RUNS_PER_PAGE = 2000
+
 -- `run` is the name 'r <run id>'. Every thread with a checkpoint has the run with the empty id.
 local function listing(thread, run)
   return key('graph_threads', Threads.key_space_of(thread)), string.sub(run, 3) .. ' ' .. thread
@@ -10,7 +12,9 @@ local function enlist(thread, run)
   redis_call('ZADD', threads, 0, entry)
 end
 
-local function runs_of(thread) return redis_call('ZRANGEBYLEX', key('graph_index', thread), '[r ', '(r!') end
+local function runs_of(thread, most)
+  return redis_call('ZRANGEBYLEX', key('graph_index', thread), '[r ', '(r!', 'LIMIT', 0, most)
+end
 
 function commands.graph_put(thread, ns, id, run, record, ...)
   if out_of_memory then return { 'full' } end
@@ -46,11 +50,13 @@ function commands.graph_drop(thread, ...)
   end
 end
 
+-- The thread's content goes in the last step, all at once, so that nobody reads half of it.
 function commands.graph_delete(thread)
-  for _, run in ipairs(runs_of(thread)) do
-    redis_call('ZREM', listing(thread, run))
-  end
+  local runs = runs_of(thread, RUNS_PER_PAGE)
+  if #runs > 0 then commands.graph_drop(thread, unpack(runs)) end
+  if #runs == RUNS_PER_PAGE then return { 'more' } end
   redis_call('UNLINK', key('graph', thread), key('graph_index', thread))
+  return { 'done' }
 end
 
 function commands.graph_copy(source, target)
@@ -59,7 +65,7 @@ function commands.graph_copy(source, target)
   for _, name in ipairs({ 'graph', 'graph_index' }) do
     redis_call('COPY', key(name, source), key(name, target))
   end
-  for _, run in ipairs(runs_of(target)) do
+  for _, run in ipairs(runs_of(target, -1)) do
     enlist(target, run)
   end
   return { 'stored' }

@@ -4,9 +4,8 @@
 function commands.tick()
   Processes.renew(me)
   Blame.review_reservation(me)
-  Processes.reap_lapsed()
+  Processes.survey()
   Timers.fire_due()
-  Processes.survey_groups()
   Timers.look_ahead()
 end
 
