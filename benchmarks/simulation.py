@@ -112,9 +112,14 @@ class Process:
         header = self.id, next(self.batch_numbers), self.simulation.lease_ms, b"%b-%d" % (ms, int(sequence) + 1)
         timer_ms, _, *flat = library.run(self.writer, self.simulation.keys.prefix, [*header, *library.flatten(batch)])
         self.has_timer_due = timer_ms == 0
-        for reply in library.split_replies(flat).values():
+        replies = library.split_replies(flat)
+        for reply in replies.values():
             if reply[:1] == [b"error"]:
                 raise AssertionError(f"Redis could not apply a command: {reply[1]}")
+        return replies
+
+    def ask(self, command):
+        return command.parse(self.apply([command])[0])
 
     def send_as_keeper(self, command):
         library.run(self.writer, self.simulation.keys.prefix, [self.id, 0, 0, "", *library.flatten([command])])

@@ -84,8 +84,10 @@ class Channel(stock.Channel):
 
     def _purge(self, queue: str) -> int:
         total = int(super()._purge(queue))  # type: ignore[no-untyped-call]
-        while purged := namespace.current().home.ask(commands.purge_queue(queue=queue)):
-            total += purged
+        page: int | None = 0
+        while page is not None:
+            purged = namespace.current().home.ask(commands.purge_queue(queue=queue, page=page))
+            total, page = total + purged.count, purged.next_page
         return total
 
 

@@ -145,6 +145,43 @@ def test_lapsed_workers_are_reaped_past_a_page_of_coordinators_in_their_grace(se
     assert server.client.hlen(simulation.keys("processes")) == 501
 
 
+@pytest.mark.parametrize("is_body", [False, True])
+def test_a_caller_of_many_sleeps_wakes_for_the_last_that_it_names(simulation, is_body):
+    worker, run = simulation.worker(), Run(Process(simulation))
+    if is_body:
+        run.coordinator.send(commands.hand_over(spec=KEPT, lane=replace(PLAIN, depth=0)).under(run.fence))
+    else:
+        run.fan_out(1, spec=KEPT)
+    simulation.run_until(lambda: worker.kept)
+    fence = worker.kept.pop().fence
+    sleeps = {f"s.{n}": 3_600_000 for n in range(5000)} | {"s.5000": 0}
+    worker.send(
+        *(commands.submit_sleep(name=name, spec=b"s", milliseconds=ms).under(fence) for name, ms in sleeps.items())
+    )
+    simulation.run_until(lambda: worker.outcomes, worker)
+    simulation.steps = []
+    if is_body:
+        ending = commands.close_run(status="sleeping", outcome=b"", wait_for_open_calls=False, sleeps=sleeps)
+    else:
+        ending = commands.finish_attempt(worker_id=worker.id, verdict="slept", payload=" ".join(sleeps).encode())
+    worker.send(ending.under(fence))
+    simulation.run_until(lambda: worker.kept, worker)
+    assert max(step.commands for step in simulation.steps) < LONGEST_STEP
+
+
+def test_a_purge_goes_through_many_groups_in_pages(simulation):
+    run = Run(Process(simulation))
+    lanes = [replace(PLAIN, queue=f"queue{n // 10}", priority=n % 10) for n in range(2000)]
+    run.coordinator.send(*map(run.call, lanes))
+    counts, page = [], 0
+    while page is not None:
+        purged = run.coordinator.ask(commands.purge_queue(queue="queue7", page=page))
+        counts.append(purged.count)
+        page = purged.next_page
+    assert sum(counts) == 10
+    assert counts.count(0) >= 4
+
+
 def test_a_graph_thread_of_many_runs_is_deleted_in_steps(server, simulation):
     process, thread = Process(simulation), "saver:thread"
     for_run = {"thread": thread, "ns": "", "record": b"record", "values": {}}

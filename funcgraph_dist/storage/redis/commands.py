@@ -321,9 +321,19 @@ def withdraw_call(*, name: str, stop_if_running: bool) -> Fenced[None]:
     return Fenced("withdraw_call", (name, int(stop_if_running)), _nothing)
 
 
-def purge_queue(*, queue: str) -> Command[int]:
-    """Fail a page of the queue's waiting calls. The reply is how many."""
-    return Command("purge_queue", (queue,), lambda reply: int(reply[0]))
+@dataclass(frozen=True)
+class Purged:
+    count: int
+    next_page: int | None  # This is None after the last.
+
+
+def purge_queue(*, queue: str, page: int) -> Command[Purged]:
+    """Fail a page of the queue's waiting calls. The first page is 0."""
+
+    def parse(reply: Reply) -> Purged:
+        return Purged(int(reply[0]), int(reply[1]) if reply[1:] else None)
+
+    return Command("purge_queue", (queue, page), parse)
 
 
 def ask_policy(*, run_id: str, body: str, ticket: str, question: bytes) -> Command[None]:

@@ -47,14 +47,30 @@ function Calls.begin_sleep(call, milliseconds)
   delay(call, call.due or now + milliseconds)
 end
 
--- When the first of these sleeps ends. It is now if one of them is no longer running.
-function Calls.first_waking(run, names)
+-- Have a call that was unwound go on when the first of these sleeps ends, or now if one of them is no longer running.
+function Calls.wait_for_sleeps(call, names)
   local first = math.huge
-  for name in string.gmatch(names, '%S+') do
-    local sleep = Records.call(run.id .. '-' .. name)
+  for name, next_at in string.gmatch(names, '(%S+) *()') do
+    spend(0.5)
+    local sleep = Records.call(call.run.id .. '-' .. name)
     first = math.min(first, sleep and sleep.status == 'delayed' and sleep.due or now)
+    if work_left <= -BUDGET and next_at <= #names then
+      Timers.carry_over('sleeps', Calls.fence_of(call) .. ' ' .. string.sub(names, next_at))
+      break
+    end
   end
-  return first
+  if Calls.is_body(call) then
+    -- A sleeping run needs no timer of its own, since any sleep that ends later wakes it.
+    if first <= now then Runs.wake(call.run) end
+  elseif call.status ~= 'delayed' or first < call.due then
+    delay(call, first)
+  end
+end
+
+function on_timer.sleeps(subject)
+  local fence, names = string.match(subject, '^(%S+) (.*)$')
+  local call = Records.call_of(fence)
+  if call and call.status == 'delayed' and Calls.fence_of(call) == fence then Calls.wait_for_sleeps(call, names) end
 end
 
 -- Keep the worker and times of an attempt that will not be the last.
@@ -126,7 +142,7 @@ end
 function Calls.suspend(call, sleeps)
   Calls.archive(call, 'slept')
   call.retrying = nil
-  delay(call, Calls.first_waking(call.run, sleeps))
+  Calls.wait_for_sleeps(call, sleeps)
 end
 
 -- The attempt ended without an outcome. `how` is 'lost' if its process died, and else 'returned'. With `running`, the

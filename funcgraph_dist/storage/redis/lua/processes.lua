@@ -154,8 +154,8 @@ local function survey_group(name, clock)
   if group.is_local or clock - since >= me.lease / 2 then Timers.carry_over('stray', name) end
 end
 
--- Look at the leases that are late, and at some of the waiting groups for strays. One tick in the fleet does this, a few
--- times a lease. If each did, the loss of many processes would cost Redis their number times that of the survivors.
+-- Look at the leases that are late, and at some of the waiting groups for strays. One tick in the fleet does this, a
+-- few times a lease. If each did, losing many processes would cost Redis their number times that of the survivors.
 function Processes.survey()
   local clock = lease_clock()
   if clock < loaded.next_survey then return end

@@ -86,13 +86,15 @@ commands.withdraw_call = Runs.fenced(function(run, _, name, stop_if_running)
   end
 end)
 
-function commands.purge_queue(queue)
-  for _, name in ipairs(redis_call('HKEYS', key('groups'))) do
-    local readable, group = pcall(Lanes.group, name)
+-- A page of the groups is looked at again until none of the queue's calls are left in it.
+function commands.purge_queue(queue, cursor)
+  local page = redis_call('HSCAN', key('groups'), cursor, 'COUNT', BUDGET)
+  for at = 1, #page[2], 2 do
+    local readable, group = pcall(Lanes.group, page[2][at])
     local failed = readable and group.queue == queue and Queue.drain(group, 'purged') or 0
-    if failed > 0 then return { failed } end
+    if failed > 0 then return { failed, cursor } end
   end
-  return { 0 }
+  return { 0, page[1] ~= '0' and page[1] or nil }
 end
 
 -- The sender asks again if no answer comes. An empty answer says that the body will not be back.

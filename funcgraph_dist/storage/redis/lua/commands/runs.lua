@@ -78,7 +78,7 @@ local function fall_asleep(run, sleeps)
   body.status, body.waiting_since, changed.calls[body] = 'delayed', nil, true
   Runs.set_status(run, 'sleeping')
   -- A sleep may have ended while the body was unwinding.
-  if Calls.first_waking(run, sleeps) <= now then Runs.wake(run) end
+  Calls.wait_for_sleeps(body, sleeps)
 end
 
 commands.close_run = Runs.fenced(function(run, _, status, outcome, waits_for_open_calls, questions, sleeps)
