@@ -1,4 +1,4 @@
-"""What 1,000 simulated workers cost Redis, idle and at work. They keep the default lease, as real ones do."""
+"""What 10 and 1,000 simulated workers cost Redis, idle and at work. They keep the default lease, as real ones do."""
 
 import itertools
 import time
@@ -8,7 +8,7 @@ from benchmarks.simulation import Process, Run, Simulation, cost_of
 from funcgraph_dist.storage.redis import commands
 from tests.harness import RedisServer
 
-WORKERS, COORDINATORS = 1000, 100
+COORDINATORS = 100
 SECONDS = 4
 
 
@@ -38,21 +38,25 @@ def keep_pace(simulation, rates):
         next(steps)
 
 
-def large_fleet():
+def measure_fleet(size):
     with RedisServer() as server, Simulation(server, lease_seconds=10, listen_seconds=1) as simulation:
-        workers = [simulation.worker() for _ in range(WORKERS)]
-        beats = heartbeats(workers)
-        idle = cost_of(server, lambda: keep_pace(simulation, {beats: WORKERS}), SECONDS)
-        yield Figure(f"{WORKERS:,} idle workers: Redis CPU", idle.cpu * 100, "% of a core")
-        yield Figure(f"{WORKERS:,} idle workers: Redis commands", idle.commands, "commands/s")
+        beats = heartbeats([simulation.worker() for _ in range(size)])
+        idle = cost_of(server, lambda: keep_pace(simulation, {beats: size}), SECONDS)
+        yield Figure(f"{size:,} idle workers: Redis CPU", idle.cpu * 100, "% of a core")
+        yield Figure(f"{size:,} idle workers: Redis commands", idle.commands, "commands/s")
         for rate in (500, 1500):
             runs = [Run(Process(simulation)) for _ in range(COORDINATORS)]
-            rates = {beats: WORKERS, calls(runs): rate}
+            rates = {beats: size, calls(runs): rate}
             busy = cost_of(server, lambda rates=rates: keep_pace(simulation, rates), SECONDS)
             made = rate * SECONDS
             simulation.run_until(lambda runs=runs, made=made: sum(run.coordinator.outcomes for run in runs) == made)
             for run in runs:
                 run.coordinator.die()
-            measure = f"{WORKERS:,} workers and {rate:,} calls/s, one to a batch"
+            measure = f"{size:,} workers and {rate:,} calls/s, one to a batch"
             yield Figure(f"{measure}: Redis CPU", busy.cpu * 100, "% of a core")
             yield Figure(f"{measure}: Redis CPU per call, above idle", (busy.cpu - idle.cpu) / rate * 1e6, "µs")
+
+
+def large_fleet():
+    for size in (10, 1000):
+        yield from measure_fleet(size)
