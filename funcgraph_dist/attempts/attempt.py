@@ -3,6 +3,7 @@
 from typing import Any
 
 from funcgraph_dist import codec
+from funcgraph_dist.attempts import batches
 from funcgraph_dist.attempts.job import Job
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.calls.task import Task
@@ -17,7 +18,8 @@ def run_attempt(task: Task[..., Any], job: Job) -> object:
     """Returns or raises what the function did, once that has been reported."""
     spec, journal, granted = job.spec, job.journal, job.granted
     task = task.as_called(granted.overrides, job)
-    scope = Scope(job, records.scope_of(job.name), job.call_id, task.function, job.surroundings)
+    function = batches.stand_in(task.function, task.batch, job) if task.batch else task.function
+    scope = Scope(job, records.scope_of(job.name), job.call_id, function, job.surroundings)
     scope.is_task, scope.retrying, scope.extra = True, granted.is_retry, spec.extra
     scope.attempt, scope.first_time = granted.failures + 1, granted.first_started / 1000
     may_retry = False  # Another attempt would not mend a value that cannot be decoded or encoded.

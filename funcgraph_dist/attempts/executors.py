@@ -37,6 +37,11 @@ class Threads:
             self._work.append(function)
             self._wake()
 
+    def is_full(self) -> bool:
+        """Whether a function that is submitted now would have to wait for another."""
+        with self._lock:
+            return self._running + len(self._work) >= self.size
+
     def leave(self) -> None:
         with self._lock:
             self._free_slot()
@@ -97,7 +102,7 @@ class Threads:
         return True
 
 
-def start_loop() -> asyncio.AbstractEventLoop:
+def start_loop(name: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
 
     def serve() -> None:
@@ -105,7 +110,7 @@ def start_loop() -> asyncio.AbstractEventLoop:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # An asyncio task of the user's has raised it.
                 loop.run_forever()
 
-    threading.Thread(target=serve, name="funcgraph-loop", daemon=True).start()
+    threading.Thread(target=serve, name=name, daemon=True).start()
     return loop
 
 

@@ -114,6 +114,9 @@ class Job(Author):
         super().stop(error, withdraw=withdraw)
         self.on_slot_back()
 
+    def is_draining(self) -> bool:
+        return self._slots.is_draining
+
     def would_block_loop(self) -> bool:
         return cpython.is_running_here(self.loop)
 

@@ -17,7 +17,7 @@ from funcgraph_dist.attempts.vitals import STUCK_LEASES, Vitals
 from funcgraph_dist.calls.author import Host
 from funcgraph_dist.calls.surroundings import SurroundingsCache
 from funcgraph_dist.calls.task import Task
-from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.errors import RunCancelledError, SerializationError
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.messages import JobCorrupt, JobGranted, SlotBack
 from funcgraph_dist.storage.redis.partition import Partition
@@ -36,6 +36,7 @@ class Jobs:
         self._last_reported = self._last_written = ""  # These are fences.
         self._local_threads: Threads | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._gathering_loop: asyncio.AbstractEventLoop | None = None
         partition.subscribe(JobGranted, self._on_job)
         partition.subscribe(JobCorrupt, lambda corrupt: self._fail_corrupt(corrupt.fence))
         partition.subscribe(SlotBack, self._on_slot_back)
@@ -46,8 +47,20 @@ class Jobs:
     def loop(self) -> asyncio.AbstractEventLoop:
         """The one loop that this process's async attempts share."""
         with self.slots.lock:
-            self._loop = self._loop or start_loop()
+            self._loop = self._loop or start_loop("funcgraph-loop")
             return self._loop
+
+    def start(self, job: Job, task: object, attempt: Callable[[], object]) -> None:
+        """Run the attempt on the job's loop or threads. Those of a batched task leave these to their batch."""
+        if isinstance(task, Task) and task.batch:
+            with self.slots.lock:
+                self._gathering_loop = self._gathering_loop or start_loop("funcgraph-batches")
+            run_on(self._gathering_loop, attempt)
+        elif job.loop:
+            run_on(job.loop, attempt)
+        else:
+            assert job.threads
+            job.threads.submit(attempt)
 
     def forget(self, fence: str) -> None:
         self._last_reported = fence
@@ -96,15 +109,12 @@ class Jobs:
         if not job.begin():
             return
         job.local_surroundings = call.surroundings
-        attempt = functools.partial(_attempt_quietly, task, job)
         if task.function.is_async:
             # It runs on its caller's own loop if there is one, since the clients that a closure holds are bound to it.
             job.loop = call.loop or self.loop
-            run_on(job.loop, attempt)
         else:
             job.threads = self._local_threads
-            assert job.threads
-            job.threads.submit(attempt)
+        self.start(job, task, functools.partial(_attempt_quietly, task, job))
 
     def _on_slot_back(self, back: SlotBack) -> None:
         if job := self.live.get(back.fence):
@@ -116,6 +126,7 @@ class Jobs:
         for job in list(self.live.values()):
             if job.loop and job.loop.is_closed():
                 job.finish("cancelled")
+                job.stop(RunCancelledError("The loop of its caller has closed."))  # It may be waiting in a batch.
             elif self.vitals and job.loop and not job.has_begun:
                 self._return_if_overdue(job, job.loop)
             elif job.loop and job.granted.has_lost_workers:

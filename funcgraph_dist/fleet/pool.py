@@ -9,8 +9,9 @@ from typing import Any
 
 from celery.concurrency.base import BasePool, apply_target
 
-from funcgraph_dist.attempts.executors import Threads, run_on
+from funcgraph_dist.attempts.executors import Threads
 from funcgraph_dist.attempts.process import process_in
+from funcgraph_dist.calls import registry
 from funcgraph_dist.storage import namespace
 
 
@@ -49,13 +50,13 @@ class Pool(BasePool):  # type: ignore[misc]
             finally:
                 self._unfinished.discard(trace)
 
-        if job and job.lane.kind == "async":
+        if job is None:
+            return self._threads.submit(run)
+        if job.lane.kind == "async":
             job.loop = self._jobs.loop
-            run_on(job.loop, run)
         else:
-            if job:
-                job.threads = self._threads
-            self._threads.submit(run)
+            job.threads = self._threads
+        self._jobs.start(job, registry.find(job.spec.kind, job.spec.task), run)
 
     def on_stop(self) -> None:
         while self._unfinished:

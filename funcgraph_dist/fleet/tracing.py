@@ -84,6 +84,11 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
     try:
         runnable = registry.find(job.spec.kind, job.spec.task)
         if isinstance(runnable, OurTask):
+            if runnable.batch and job.is_leaf:
+                raise FuncgraphError(
+                    f"'{runnable.__name__}' is batched, and Celery's stock pools cannot gather calls. "
+                    "Run it on the default pool: start its worker without -P."
+                )
             return run_attempt(runnable, job)
         if isinstance(runnable, Pregel):
             return started.coordinate(runnable, job)

@@ -14,6 +14,7 @@ from celery.app.trace import build_tracer
 from celery.worker import state
 
 from funcgraph_dist import async_bridge
+from funcgraph_dist.attempts import batches
 from funcgraph_dist.attempts.executors import ASYNC_SLOTS
 from funcgraph_dist.attempts.job import HandedBack, Job
 from funcgraph_dist.attempts.process import process_in
@@ -175,6 +176,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             return
         self._jobs.slots.is_draining = True
         self._jobs.slots.send_refusals()
+        batches.stop_gathering()
         for job in list(self._jobs.live.values()):
             if job.depth == 0:
                 job.finish("returned")
