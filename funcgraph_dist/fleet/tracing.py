@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Any
 
-from celery import Task
+from celery import Task, signals
 from celery.exceptions import Ignore, Retry
 
 from funcgraph_dist.attempts.attempt import run_attempt
@@ -72,6 +72,18 @@ def _partition() -> Partition:
             time.sleep(1)
 
 
+def _run_batched(task: OurTask[..., Any], job: Job) -> object:
+    if job.is_leaf:
+        raise FuncgraphError(
+            f"'{task.__name__}' is batched, and Celery's stock pools cannot gather calls. "
+            "Run it on the default pool: start its worker without -P."
+        )
+    result = run_attempt(task, job)
+    # Celery takes the repr of every result for its log and events. That of a vector costs more than the whole call.
+    is_wanted = signals.task_success.receivers or signals.task_postrun.receivers
+    return result if is_wanted else f"<{type(result).__name__}>"
+
+
 def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
     partition = _partition()
     jobs = process_in(partition).jobs
@@ -84,12 +96,7 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
     try:
         runnable = registry.find(job.spec.kind, job.spec.task)
         if isinstance(runnable, OurTask):
-            if runnable.batch and job.is_leaf:
-                raise FuncgraphError(
-                    f"'{runnable.__name__}' is batched, and Celery's stock pools cannot gather calls. "
-                    "Run it on the default pool: start its worker without -P."
-                )
-            return run_attempt(runnable, job)
+            return _run_batched(runnable, job) if runnable.batch else run_attempt(runnable, job)
         if isinstance(runnable, Pregel):
             return started.coordinate(runnable, job)
         raise fault_error("unknown", job.spec.task)
