@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from funcgraph_dist import async_bridge
-from funcgraph_dist.calls import limits, policies, registry
+from funcgraph_dist.calls import batching, limits, policies, registry
 from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.context import current_scope
 from funcgraph_dist.calls.function import Function
@@ -69,11 +69,15 @@ class Task(Generic[P, T]):
         self.overrides: Overrides | None = None
         policies.expect(cache_policy, CachePolicy, "cache_policy")
         policies.expect(batch, Batch, "batch")
+        if batch:
+            batching.check_function(self.function)
         registry.declare(self.function.identity, aliases)
         if not local:
-            registry.register("call", self, (self.retry_policy, cache_policy, self.timeout))
+            registry.register("call", self, (self.retry_policy, cache_policy, self.timeout, batch))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> SyncAsyncFuture[T]:
+        if self.batch:
+            batching.check_call(self.function, args, kwargs)
         future: SyncAsyncFuture[T] = current_scope(f"The task {self.__name__!r}").runner(self, args, kwargs)
         return future
 
@@ -97,6 +101,8 @@ class Task(Generic[P, T]):
             task.overrides = overrides = replace(overrides, retry_policy=task.retry_policy)
         if "timeout" in options:
             task.function = self.function.with_timeout(options["timeout"])
+            if self.batch:
+                batching.check_function(task.function)
             task.timeout = task.function.timeout
             task.overrides = replace(overrides, timeout=task.timeout or TimeoutPolicy())
         return task

@@ -1,6 +1,6 @@
 """`@task`."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Sized
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from funcgraph_dist.calls.policies import renamed
@@ -9,6 +9,7 @@ from funcgraph_dist.types import Batch, CachePolicy, Limit, RetryPolicy, Seconds
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class _Options(TypedDict, total=False):
@@ -20,7 +21,6 @@ class _Options(TypedDict, total=False):
     queue: str | None
     priority: int
     limit: Limit | Sequence[Limit] | None
-    batch: Batch | None
     local: bool
     aliases: Sequence[str]
 
@@ -32,19 +32,37 @@ class _Decorator(Protocol):
     def __call__(self, func: Callable[P, T], /) -> Task[P, T]: ...
 
 
+class _BatchDecorator(Protocol):
+    """A call takes one item and gives one result. The type of an array does not say what its rows are."""
+
+    @overload
+    def __call__(self, func: Callable[[list[Item]], Awaitable[Sequence[T | BaseException]]], /) -> Task[[Item], T]: ...
+    @overload
+    def __call__(self, func: Callable[[list[Item]], Sequence[T | BaseException]], /) -> Task[[Item], T]: ...
+    @overload
+    def __call__(self, func: Callable[[list[Item]], Sized | Awaitable[Sized]], /) -> Task[[Item], Any]: ...
+
+
 @overload
-def task(func: Callable[P, Awaitable[T]], /, **options: Unpack[_Options]) -> Task[P, T]: ...
+def task(func: Callable[P, Awaitable[T]], /, *, batch: None = None, **options: Unpack[_Options]) -> Task[P, T]: ...
 @overload
-def task(func: Callable[P, T], /, **options: Unpack[_Options]) -> Task[P, T]: ...
+def task(func: Callable[P, T], /, *, batch: None = None, **options: Unpack[_Options]) -> Task[P, T]: ...
 @overload
-def task(**options: Unpack[_Options]) -> _Decorator: ...
-def task(func: Any = None, /, **options: Unpack[_Options]) -> Any:
+def task(
+    func: Callable[[list[Item]], object], /, *, batch: Batch, **options: Unpack[_Options]
+) -> Task[[Item], Any]: ...
+@overload
+def task(*, batch: None = None, **options: Unpack[_Options]) -> _Decorator: ...
+@overload
+def task(*, batch: Batch, **options: Unpack[_Options]) -> _BatchDecorator: ...
+def task(func: Any = None, /, *, batch: Batch | None = None, **options: Unpack[_Options]) -> Any:
     """Make a function a task: calling it from an entrypoint queues it for a worker, and returns a future.
 
     `priority` runs from -100 to 100, and higher goes first. With `local=True` it runs in its caller's process.
+    With `batch`, it is called with one item, and the function gets a list of items and returns one of results.
     `aliases` are the names that it had before, as "module.old_name", so that open runs keep their results.
     """
-    given: dict[str, Any] = dict(options)
+    given: dict[str, Any] = dict(options, batch=batch)
     given["retry_policy"] = renamed("retry", given.pop("retry", None), "retry_policy", given.get("retry_policy"), 2)
     if func is None:
         return lambda func: Task(func, **given)

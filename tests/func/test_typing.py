@@ -18,6 +18,12 @@ def plain(text: str, times: int = 1) -> list[str]: return [text] * times
 @task(retry_policy=RetryPolicy(retry_on=[KeyError]), cache_policy=CachePolicy(ttl=60), queue="gpu")
 async def configured(number: int) -> float: return number
 
+@task(batch=Batch(size=64))
+def embed(texts: list[str]) -> list[list[float]]: return []
+
+@task(batch=Batch(size=64), queue="gpu")
+async def score(texts: list[str]) -> list[float | ValueError]: return []
+
 @entrypoint(checkpointer=InMemorySaver())
 async def flow(text: str, runtime: Runtime[int], writer: StreamWriter) -> entrypoint.final[float, int]:
     assert_type(plain(text), SyncAsyncFuture[list[str]])
@@ -25,6 +31,9 @@ async def flow(text: str, runtime: Runtime[int], writer: StreamWriter) -> entryp
     assert_type(await configured(runtime.context), float)
     assert_type(get_runtime(int).context, int)
     pending: Awaitable[float] = configured(1)
+    assert_type(embed("one text"), SyncAsyncFuture[list[float]])
+    assert_type(await score.with_options(priority=1)("one text"), float)
+    embed(["a list"])  # type: ignore[arg-type]
     plain(1)  # type: ignore[arg-type]
     configured()  # type: ignore[call-arg]
     return entrypoint.final(value=await pending, save="1")  # type: ignore[arg-type]
