@@ -12,7 +12,7 @@ from funcgraph_dist.calls.overrides import Overrides
 from funcgraph_dist.errors import UnknownTaskError
 from funcgraph_dist.storage.redis.commands import CacheRequest
 from funcgraph_dist.storage.redis.lanes import Lane, LaneLimit, SlotKind
-from funcgraph_dist.types import Batch, CachePolicy, Limit
+from funcgraph_dist.types import Batch, CachePolicy, Limit, to_seconds
 
 _DEEPEST = 200
 
@@ -55,8 +55,10 @@ def prepare_lane(task: TaskOptions, caller: Caller) -> Lane:
     rules = [limits.rule_of(limit) for limit in task.limits]
     if most := caller.surroundings.config.get("max_concurrency"):
         rules.append(LaneLimit(f"run:{author.journal.run_id}:{most}", most))
-    batch = task.batch.size if task.batch else None
-    return Lane(kind, queue, function.identity, author.depth + 1, task.priority, tuple(rules), batch)
+    size, wait = (
+        (task.batch.size, round(1000 * to_seconds(task.batch.wait, "wait", zero=True))) if task.batch else (None, None)
+    )
+    return Lane(kind, queue, function.identity, author.depth + 1, task.priority, tuple(rules), size, wait)
 
 
 def apply_limits(

@@ -30,6 +30,7 @@ class Lane:
     priority: int = 0
     limits: tuple[LaneLimit, ...] = ()
     batch: int | None = None  # This many calls share a slot.
+    wait: int | None = None  # They are gathered for this many milliseconds.
     # Only Redis sets these two. The rank rises when another run waits for this one, and a crowd marks a suspect.
     rank: int = 0
     crowd: int | None = None
@@ -43,7 +44,7 @@ class Lane:
         limits = [{key: value for key in each.__slots__ if (value := getattr(each, key))} for each in self.limits]
         fields: dict[str, object] = {"kind": self.kind, "queue": self.queue, "task": self.task, "depth": self.depth}
         # The limits come last, since Lua cuts them off to name the lane's group.
-        optional = ("priority", self.priority), ("batch", self.batch), ("gates", limits)
+        optional = ("priority", self.priority), ("batch", self.batch), ("wait", self.wait), ("gates", limits)
         return json.dumps(fields | {key: value for key, value in optional if value}, separators=(",", ":"))
 
 

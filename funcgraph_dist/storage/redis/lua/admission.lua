@@ -37,10 +37,14 @@ local function count_into_batch(group, process)
   count = filling == process and count + 1 or 1
   if count < group.batch then
     redis_call('HSET', key('filling'), group.name, process.id .. ' ' .. count)
+    if count == 1 then Timers.set('filling', group.name, now + group.wait) end
   else
     redis_call('HDEL', key('filling'), group.name)
   end
 end
+
+-- The batch has started short, so the next call begins a new one.
+function on_timer.filling(name) redis_call('HDEL', key('filling'), name) end
 
 local function choose_worker(group)
   local chosen = group.batch and filling_worker(group)

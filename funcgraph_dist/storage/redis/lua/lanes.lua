@@ -9,7 +9,7 @@ local function get_group(name, description)
   if not group then
     group = { name = name, kind = description.kind, queue = description.queue, task = description.task }
     group.depth, group.rank, group.priority = description.depth, description.rank or 0, description.priority or 0
-    group.batch, group.crowd = description.batch, description.crowd
+    group.batch, group.wait, group.crowd = description.batch, description.wait or 0, description.crowd
     group.is_local = string.sub(group.kind, 1, 5) == 'local'
     loaded.groups[name] = group
   end

@@ -115,8 +115,8 @@ end
 -- `change` is 1 to take the slot and the permits, and -1 to leave them. The calls of a batch share one slot.
 local function occupy(process, held, change)
   local group = held.shape.group
-  local millionths = (process.busy[group.kind] or 0) * 1e6 + change * math.ceil(1e6 / (group.batch or 1))
-  process.busy[group.kind] = math.floor(millionths + 0.5) / 1e6
+  local billionths = (process.busy[group.kind] or 0) * 1e9 + change * math.ceil(1e9 / (group.batch or 1))
+  process.busy[group.kind] = math.floor(billionths + 0.5) / 1e9
   process.running = (process.running or 0) + change
   note_change(process, group.kind, change < 0)
   if group.crowd or process.crowds or process.reserved then Blame.count_running(process, group, change) end
