@@ -28,7 +28,7 @@ from funcgraph_dist.replay.history import History
 from funcgraph_dist.replay.matcher import Matcher
 from funcgraph_dist.replay.mismatches import Choice
 from funcgraph_dist.replay.missed_waits import MissedWaits
-from funcgraph_dist.storage.blobs.payloads import encode
+from funcgraph_dist.storage.blobs.payloads import Encoder, encode
 from funcgraph_dist.storage.journal import fields, records
 from funcgraph_dist.storage.journal.records import Kind, Question, Record, Spec
 from funcgraph_dist.storage.redis import commands
@@ -77,6 +77,7 @@ class Ledger:
         )
         self._in_flight = InFlight(caller, self._completions)
         self._lock = self._completions.lock
+        self._encoder = Encoder()
         self._lanes: dict[TaskOptions, Lane] = {}
 
     def listen(self) -> None:
@@ -99,8 +100,8 @@ class Ledger:
         if (lane := self._lanes.get(task)) is None:
             lane = self._lanes[task] = queueing.prepare_lane(task, caller)
         what = f"an argument of '{function.name}'"
-        positional = [encode(value, what) for value in args]
-        named = {name: encode(value, what) for name, value in kwargs.items()}
+        positional = [self._encoder.encode(value, what) for value in args]
+        named = {name: self._encoder.encode(value, what) for name, value in kwargs.items()}
         target = Queued(task, function.identity, lane, queueing.cache_request(task, caller, args, kwargs))
         if task.limits:
             target.lane, target.costs = queueing.apply_limits(task, lane, args, kwargs)

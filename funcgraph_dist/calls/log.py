@@ -9,6 +9,7 @@ from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.value import Value
 from funcgraph_dist.storage.redis import commands
+from funcgraph_dist.storage.redis.command import Fenced
 
 STORED, STASHED = 1, 2  # These are the msgpack extension codes for a `Value` inside an event.
 
@@ -23,13 +24,13 @@ class Log:
         self, journal: Journal, mode: str, ns: tuple[str, ...], data: Any, step: int = 0, place: tuple[Any, ...] = ()
     ) -> None:
         """`place` is who wrote a chunk and its number among theirs, by which a nested stream knows a repeat."""
-
-        large: list[bytes] = []  # A chunk's value goes in the same write, so that a full Redis refuses both.
+        # A chunk's value goes in the same write, so that a full Redis refuses both.
+        large: list[tuple[bytes, bytes]] = []
 
         def embed(value: Value) -> Any:
             try:
                 if place:
-                    large.extend(value.as_blob())
+                    large.extend(filter(None, [value.as_blob()]))
                     return msgpack.ExtType(STORED, value.payload)
                 return msgpack.ExtType(STORED, value.store(journal))
             except SerializationError:
@@ -40,4 +41,11 @@ class Log:
             return msgpack.ExtType(STASHED, ticket)
 
         payload = msgpack.packb([ns, data, *place], default=embed, unicode_errors="surrogatepass")
-        journal.write(commands.log_event(mode=mode, step=step, payload=payload, blob=large))
+
+        def log_event(upload: bytes = b"") -> Fenced[None]:
+            return commands.log_event(mode=mode, step=step, payload=payload, upload=upload)
+
+        if large:
+            journal.write_with_blob(*large[0], log_event)
+        else:
+            journal.write(log_event())

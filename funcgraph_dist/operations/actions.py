@@ -77,10 +77,9 @@ def delete(record: RunRecord) -> None:
 
 
 def _thread(record: RunRecord) -> Thread:
-    # Each leg states its saver's ttl again, and the saver is in the user's code.
-    return Thread(
-        namespace.current().partition_of(record["thread"]), record["thread"], ThreadOptions(ttl=record.get("ttl"))
-    )
+    # Each leg states its saver's options again, and the saver is in the user's code.
+    options = ThreadOptions(ttl=record.get("ttl"), keep_runs=record.get("keep_runs"))
+    return Thread(namespace.current().partition_of(record["thread"]), record["thread"], options)
 
 
 def _hand_over(reader: Reader, record: RunRecord, command: Command | None, context: Any, config: Config | None) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 from funcgraph_dist import codec
 from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.operations.run_view import WITH_RESULT, Attempt, Call, RunView
+from funcgraph_dist.storage.blobs import pieces
 from funcgraph_dist.storage.blobs.payloads import is_reference
+from funcgraph_dist.storage.blobs.reading import assemble
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import ONLY_CHANNEL, Outcome, fault_error, pending_questions, question_id
 from funcgraph_dist.storage.redis.reader import Reader
@@ -84,9 +86,13 @@ def _value(reader: Reader, run: RunView, payload: bytes | None, largest: int) ->
     if payload and is_reference(payload):
         key = reader.keys("blobs", run.record["thread"])
         (size,) = reader.ask(["HSTRLEN", key, payload])
-        if not 0 < size <= largest:
-            return {"__class__": "LargeValue", "bytes": size} if size else {"__class__": "LostValue"}
-        (payload,) = reader.ask(["HGET", key, payload])
+        root = reader.ask(["HGET", key, payload])[0] if size <= largest else None
+        if (size := pieces.size_of(root) if root else size) > largest:
+            return {"__class__": "LargeValue", "bytes": size}
+        if not (found := root and assemble(reader.ask, key, payload, root)):
+            return {"__class__": "LostValue"}
+        if len(payload := found[0]) > largest:
+            return {"__class__": "LargeValue", "bytes": len(payload)}
     try:
         return codec.plain(payload) if payload else None
     except SerializationError as error:  # One bad value must not hide the rest of the run.

@@ -17,7 +17,7 @@ from funcgraph_dist.runs import streams
 from funcgraph_dist.runs.ending import Result
 from funcgraph_dist.runs.invocation import Invocation
 from funcgraph_dist.runs.kept_chunks import KeptChunks
-from funcgraph_dist.storage.blobs.payloads import encode
+from funcgraph_dist.storage.blobs.payloads import encode, is_reference
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.events import Event
 from funcgraph_dist.storage.journal.records import pack, unpack
@@ -87,12 +87,14 @@ class Nested(Invocation):
                 or Thread(journal.partition, journal.thread).get([field])[0]
                 or pack({})
             )
-            journal.put(fields.nested_start(name), start)
             steps.current = Checkpoint(stored_all(unpack(start), journal))
+            journal.put(fields.nested_start(name), pack(store_all(steps.current.values, journal)))
         steps.enter(self._graph.input_writes(self._input), "input")
         output = steps.run()
         if remembers:
-            journal.write(commands.put_thread_field(field=field, value=pack(store_all(steps.current.values, journal))))
+            payloads = store_all(steps.current.values, journal)
+            references = list(filter(is_reference, payloads.values()))
+            journal.write(commands.put_thread_field(field=field, value=pack(payloads), references=references))
         return unwrap(output)
 
     def stream(self, modes: set[str], *, subgraphs: bool) -> Generator[Chunk, None, None]:

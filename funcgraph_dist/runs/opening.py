@@ -148,6 +148,8 @@ class Leg(Author):
             self.events, self.count = reply.events, reply.checkpoints
             if reply.base:
                 self.base = Checkpoint.unpack(journal, reply.base)
+        elif reply == "no_base":
+            raise ValueError(f"The thread {thread.id!r} no longer has that checkpoint. See get_state_history().")
         else:
             raise busy(thread) if reply == "busy" else stop_error(reply, journal.run_id)
 

@@ -40,7 +40,7 @@ def history(
     if (wanted := config[CONF].get("checkpoint_id")) and load_checkpoint(thread, wanted):
         low, high = checkpoints.number_of(wanted), checkpoints.number_of(wanted) + 1
     else:
-        low, high = 0, int(thread.get(["count"])[0] or 0)
+        low, high = (int(number or 0) for number in thread.get(["oldest", "count"]))
     if before:
         high = min(high, checkpoints.number_of(before[CONF].get("checkpoint_id")))
     left = high if limit is None else limit

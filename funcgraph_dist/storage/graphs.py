@@ -7,14 +7,19 @@ A thread is a hash and an index in the order of names. A name is a letter and so
     v ns channel version  a channel's value, shared by every checkpoint that has this version; in the hash
     a id ns               a checkpoint, in the order of all namespaces together; in the index
     r run                 a run that wrote here; in the index
+
+A large value or write is a reference to a blob, which its field holds.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from funcgraph_dist import codec
 from funcgraph_dist.errors import StorageError
+from funcgraph_dist.storage.blobs.blobs import Blobs
+from funcgraph_dist.storage.blobs.payloads import is_reference, payload_of
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.command import Command
 from funcgraph_dist.storage.redis.commands import GraphWrite, Stored
@@ -24,6 +29,7 @@ from funcgraph_dist.storage.redis.partition import Partition
 MOST_CHANNELS = 3000  # Lua can pass a command fewer than 8,000 arguments.
 _NAMES_PER_COMMAND = 1000
 _PAGE = 100
+_INLINE_BYTES = 2048
 
 
 class Record(NamedTuple):
@@ -75,6 +81,7 @@ class GraphThread:
     def __init__(self, partition: Partition, key: str) -> None:
         self._partition, self._key = partition, key
         self._hash, self._index = partition.keys("graph", key), partition.keys("graph_index", key)
+        self._blobs = Blobs(partition, f"graph {key}")
         self.id = thread_id_of(key)
 
     # Reading
@@ -121,8 +128,9 @@ class GraphThread:
         writes = self._write_names(records)
         # One command, so that a checkpoint is seen whole or not at all.
         names = [*(name_of("c", each.ns, each.id) for each in records), *values, *(n for ns in writes for n in ns)]
-        found = {name: each for name, each in zip(names, self._get(names), strict=True) if each}
-        if not found.keys() >= set(names[: len(records)]):
+        stored = (self._blobs.fetch(each) if each and is_reference(each) else each for each in self._get(names))
+        found = {name: each for name, each in zip(names, stored, strict=True) if each}
+        if len(found) < len(set(names)) and not all(self._get(names[: len(records)])):
             return None
         if missing := [name for name in names if name not in found]:
             raise StorageError(
@@ -142,6 +150,19 @@ class GraphThread:
             )
         return outcome
 
+    def _command(
+        self, make: Callable[[Callable[[bytes], bytes]], Command[Stored]], *, in_full: bool
+    ) -> Command[Stored]:
+        """`make` is given the function that turns a value into what is sent for it."""
+
+        def send_as(data: bytes) -> bytes:
+            payload = payload_of(data, _INLINE_BYTES)
+            return data if payload is data else self._blobs.upload(payload, data, in_full=in_full)
+
+        command = make(send_as)
+        command.in_full = lambda: self._command(make, in_full=True)
+        return command
+
     def put(self, record: Record, values: Mapping[str, bytes]) -> bool:
         """Store a checkpoint and the given channels' values. False, storing nothing, if another value is missing."""
         if len(record.values) > MOST_CHANNELS:
@@ -149,25 +170,35 @@ class GraphThread:
                 f"Cannot save thread {self.id!r}: {len(record.values)} channels have a value, and the limit is "
                 f"{MOST_CHANNELS}. Gather some of them in a dict."
             )
-        command = commands.graph_put(
-            thread=self._key,
-            ns=name_of(record.ns),
-            checkpoint_id=name_of(record.id),
-            run=name_of(record.run),
-            record=codec.dumps(list(record)),
-            values={name: values.get(channel) for channel, name in record.values.items()},
-        )
-        return self._store(command) == "stored"
+
+        def make(send_as: Callable[[bytes], bytes]) -> Command[Stored]:
+            return commands.graph_put(
+                thread=self._key,
+                ns=name_of(record.ns),
+                checkpoint_id=name_of(record.id),
+                run=name_of(record.run),
+                record=codec.dumps(list(record)),
+                values={name: send_as(values.get(channel, b"")) for channel, name in record.values.items()},
+            )
+
+        return self._store(self._command(make, in_full=False)) == "stored"
 
     def put_writes(self, ns: str, id: str, writes: Sequence[Write]) -> None:
-        stored = [
-            GraphWrite(name_of("w", ns, id, each.task_id, each.position), codec.dumps(list(each)), each.position < 0)
-            for each in writes
-        ]
-        pages = [stored[at : at + _NAMES_PER_COMMAND] for at in range(0, len(stored), _NAMES_PER_COMMAND)]
+        def make(page: Sequence[Write], send_as: Callable[[bytes], bytes]) -> Command[Stored]:
+            stored = [
+                GraphWrite(
+                    name_of("w", ns, id, each.task_id, each.position),
+                    send_as(codec.dumps(list(each))),
+                    each.position < 0,
+                )
+                for each in page
+            ]
+            return commands.graph_put_writes(thread=self._key, writes=stored)
+
+        pages = [writes[at : at + _NAMES_PER_COMMAND] for at in range(0, len(writes), _NAMES_PER_COMMAND)]
         if pages:
-            # They go in one batch, since a task with only some of its writes would be taken for finished.
-            self._store(*(commands.graph_put_writes(thread=self._key, writes=page) for page in pages))
+            # They apply together, since a task with only some of its writes would be taken for finished.
+            self._store(*(self._command(functools.partial(make, page), in_full=len(pages) > 1) for page in pages))
 
     def drop(self, doomed: Sequence[Record], kept: Sequence[Record]) -> None:
         """Delete checkpoints, with whatever the kept ones do not share."""

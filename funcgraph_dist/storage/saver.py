@@ -12,7 +12,7 @@ from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.commands import ThreadOptions
 from funcgraph_dist.storage.redis.keys import thread_id_of, thread_key
 from funcgraph_dist.storage.redis.partition import Partition
-from funcgraph_dist.types import Seconds, to_seconds
+from funcgraph_dist.types import Seconds, check_count, to_seconds
 
 _LONGEST_THREAD_ID = 4096
 
@@ -30,7 +30,7 @@ class Thread:
         return thread_id_of(self.key)
 
     def get(self, fields: Sequence[str | int]) -> list[bytes | None]:
-        """Checkpoints by number, or "head" (a number), "count" and "run" (an id)."""
+        """Checkpoints by number, or "oldest" and "head" (numbers), "count" and "run" (an id)."""
         key = self.partition.keys("thread", self.key)
         values: list[bytes | None] = self.partition.read(("HMGET", key, *fields))[0]
         return values
@@ -47,9 +47,15 @@ class Thread:
 
 
 class RedisSaver(InKeySpace):
-    """Keeps threads in Redis until they are deleted, or until `ttl` seconds after their latest run has ended."""
+    """Keeps threads in Redis until they are deleted, or until `ttl` seconds after their latest run has ended.
 
-    def __init__(self, *, ttl: Seconds | None = None) -> None:
+    With `keep_runs`, a thread keeps its state and only that many of its ended runs, with their checkpoints.
+    """
+
+    def __init__(self, *, ttl: Seconds | None = None, keep_runs: int | None = None) -> None:
+        if keep_runs is not None:
+            check_count(keep_runs, "keep_runs")
+        self.keep_runs = keep_runs
         self.ttl = None if ttl is None else to_seconds(ttl, f"The ttl of {type(self).__name__}")
 
     def thread(self, thread_id: object) -> Thread:
@@ -61,7 +67,7 @@ class RedisSaver(InKeySpace):
         joined, key_space = self.locate()
         key = thread_key(key_space, str(thread_id))
         ttl_ms = round(self.ttl * 1000) if self.ttl else None
-        options = ThreadOptions(ttl=ttl_ms, leased=self.leased)
+        options = ThreadOptions(ttl=ttl_ms, keep_runs=self.keep_runs, leased=self.leased)
         return Thread(joined.partition_of(key), key, options)
 
     def delete_thread(self, thread_id: str) -> None:

@@ -1,45 +1,75 @@
 """Writing and reading the blobs that references stand for."""
 
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Mapping
 
-from funcgraph_dist.errors import StorageError
-from funcgraph_dist.storage.blobs.payloads import is_reference
-from funcgraph_dist.storage.redis import commands
-from funcgraph_dist.storage.redis.command import Fenced
+from funcgraph_dist import async_bridge
+from funcgraph_dist.storage.blobs import pieces
+from funcgraph_dist.storage.blobs.reading import assemble
+from funcgraph_dist.storage.blobs.recent import LARGEST, recent_in
 from funcgraph_dist.storage.redis.partition import Partition
+
+_reading: "weakref.WeakValueDictionary[tuple[str, bytes], threading.Semaphore]" = weakref.WeakValueDictionary()
+async_bridge.after_fork(_reading.clear)
 
 
 class Blobs:
-    """The blobs that one run uses. They belong to its thread, or to the run itself if it has no thread."""
+    """The blobs of one owner: a thread, a run that has none, or a thread of LangGraph's."""
 
-    __slots__ = ("_owner", "_partition", "_run_id", "_stored")
+    __slots__ = ("_owner", "_partition")
 
-    def __init__(self, partition: Partition, run_id: str, thread: str) -> None:
+    def __init__(self, partition: Partition, owner: str) -> None:
         self._partition = partition
-        self._run_id = run_id
-        self._owner = thread or run_id
-        self._stored: set[bytes] = set()  # Redis is known to have these, so they are not sent again.
+        self._owner = owner
 
-    def store(self, reference: bytes, data: bytes, write: Callable[[Fenced[object]], None]) -> None:
-        """The blob goes by the author's own `write`, so it arrives before the record that refers to it."""
-        if reference not in self._stored:
-            write(commands.put_blob(reference=reference, data=data))
-            self._stored.add(reference)
+    def upload(self, reference: bytes, data: bytes, *, in_full: bool = False) -> bytes:
+        """The argument with which a command stores a value: its reference, its root, and each part after its digest.
 
-    def fetch(self, payload: bytes) -> bytes:
-        """The encoded value that a payload is, or refers to."""
-        if not is_reference(payload):
-            return payload
-        data = self._read(payload)
-        if data is None:
-            self._partition.flush()  # It may be this process's own write, which is still on its way.
-            data = self._read(payload)
-        if data is None:
-            raise StorageError(f"A value of run {self._run_id} is gone from Redis: it was deleted, expired or lost.")
-        self._stored.add(payload)
-        return data
+        Unless `in_full`, it leaves out what Redis had a moment ago. Redis asks for it in full if any of that has gone.
+        """
+        recent, owner = recent_in(self._partition), self._owner
+        if not in_full and recent.values.get(owner, reference):
+            return reference
+        tree = pieces.cut(data)
+        known = {digest for digest in tree.parts if not in_full and recent.parts.get(owner, digest)}
+        recorder = pieces.Recorder(tree)
+        upload = [reference, *pieces.with_length(recorder.record(tree.root, len(data)))]
+        for digest, part in tree.parts.items():
+            if digest not in known:
+                upload += digest, *pieces.with_length(recorder.record(part))
+        self._remember(reference, data, {digest: part for digest, part in tree.parts.items() if digest not in known})
+        return b"".join(upload)
+
+    def fetch(self, reference: bytes) -> bytes | None:
+        """The encoded value, or None if Redis no longer has it whole."""
+        data = recent_in(self._partition).values.get(self._owner, reference)
+        return data or async_bridge.off_loop(lambda: self._fetch_once(reference))
+
+    def _fetch_once(self, reference: bytes) -> bytes | None:
+        """The attempts of a fan-out all ask at the same moment, and only the first need download."""
+        turn = _reading.setdefault((self._owner, reference), threading.Semaphore())
+        with turn:
+            if data := recent_in(self._partition).values.get(self._owner, reference) or self._read(reference):
+                return data
+        self._partition.flush()  # It may be this process's own write, which is still on its way.
+        return self._read(reference)
 
     def _read(self, reference: bytes) -> bytes | None:
-        key = self._partition.keys("blobs", self._owner)
-        data: bytes | None = self._partition.read(("HGET", key, reference))[0]
+        partition, owner = self._partition, self._owner
+        key, parts = partition.keys("blobs", owner), recent_in(partition).parts
+        (root,) = partition.read(("HGET", key, reference))
+        found = root and assemble(partition.read, key, reference, root, lambda digest: parts.get(owner, digest))
+        if not found:
+            return None
+        data: bytes = found[0]
+        self._remember(reference, data, found[1])
         return data
+
+    def _remember(self, reference: bytes, data: bytes, parts: Mapping[bytes, pieces.Part]) -> None:
+        if len(data) <= LARGEST:
+            recent = recent_in(self._partition)
+            recent.values.put(self._owner, reference, data)
+            for digest, part in parts.items():
+                # A view would keep the whole value alive.
+                recent.parts.put(self._owner, digest, bytes(part) if isinstance(part, memoryview) else part)

@@ -1,5 +1,6 @@
 """A payload is what a record holds in place of a value: the encoded value itself, or a reference to a blob of it."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -10,6 +11,7 @@ INLINE_BYTES = 8192
 # A reference is this byte and the SHA-256 of the data. No encoded value starts with it, since msgpack never uses it.
 _REFERENCE = 0xC1
 _REFERENCE_BYTES = 33
+_MOST_REPEATED = 3
 
 
 def encode(value: Any, what: str) -> bytes:
@@ -26,11 +28,44 @@ def decode(data: bytes, what: str) -> Any:
         raise SerializationError(f"Cannot decode {what}: {error}") from None
 
 
+class Repeated(bytes):
+    """An encoded value that is used many times, and so keeps its reference."""
+
+    @functools.cached_property
+    def reference(self) -> bytes:
+        return _reference_to(self)
+
+
+class Encoder:
+    """Encodes one caller's arguments. A large text or bytes object cannot change, so it is encoded only once."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[object, bytes]] = {}  # The key is the id of the object, which is kept alive.
+
+    def encode(self, value: Any, what: str) -> bytes:
+        if type(value) not in (bytes, str) or len(value) <= INLINE_BYTES:
+            return encode(value, what)
+        _, data = self._latest.pop(id(value), (None, b""))
+        if data and not isinstance(data, Repeated):
+            data = Repeated(data)
+        data = data or encode(value, what)
+        self._latest = dict([*self._latest.copy().items(), (id(value), (value, data))][-_MOST_REPEATED:])
+        return data
+
+
 def payload_of(data: bytes, inline: int = INLINE_BYTES) -> bytes:
     """The data itself if it has at most `inline` bytes, and otherwise a reference to it."""
     if len(data) <= inline:
         return data
+    return data.reference if isinstance(data, Repeated) else _reference_to(data)
+
+
+def _reference_to(data: bytes) -> bytes:
     return bytes([_REFERENCE]) + hashlib.sha256(data).digest()
+
+
+def is_reference_to(reference: bytes, data: bytes) -> bool:
+    return reference == _reference_to(data)
 
 
 def is_reference(payload: bytes) -> bool:

@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.errors import SerializationError, StorageError
 from funcgraph_dist.storage.blobs.blobs import Blobs
-from funcgraph_dist.storage.blobs.payloads import INLINE_BYTES, decode, payload_of
+from funcgraph_dist.storage.blobs.payloads import INLINE_BYTES, decode, is_reference, payload_of
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import Record, RunRecord, Spec
 from funcgraph_dist.storage.redis import commands
@@ -26,7 +26,8 @@ class Journal:
         self.thread = thread  # This is the thread's key, or "" for a run without a checkpointer.
         self.fence = fence
         self._gathered: list[Command[object]] | None = None
-        self._blobs = Blobs(partition, run_id, thread)
+        self._blobs = Blobs(partition, thread or run_id)
+        self._held: set[bytes] = set()  # The run is known to hold these references.
 
     def write(self, command: Fenced[object]) -> None:
         if self._gathered is None:
@@ -55,16 +56,33 @@ class Journal:
 
     def store(self, payload: bytes, data: bytes) -> bytes:
         """Make sure that the payload can be fetched. Equal values are stored once in a thread."""
-        if payload is not data:
-            self._blobs.store(payload, data, self.write)
+        if payload is not data and payload not in self._held:
+            self.write_with_blob(payload, data, lambda upload: commands.put_blob(upload=upload))
+            self._held.add(payload)
         return payload
+
+    def write_with_blob(self, reference: bytes, data: bytes, make: Callable[[bytes], Fenced[None]]) -> None:
+        """`make` gives the command for an upload. It goes before any later write, which may name the reference."""
+        # Gathered writes must apply together, so Redis must not have to ask for one of them again.
+        command = make(self._blobs.upload(reference, data, in_full=self._gathered is not None))
+        command.in_full = lambda: make(self._blobs.upload(reference, data, in_full=True)).under(self.fence)
+        self.write(command)
+
+    def hold(self, payload: bytes) -> None:
+        """The run is about to name a value that its thread has, which must then last for as long as the run does."""
+        if self.thread and is_reference(payload) and payload not in self._held:
+            self.write(commands.hold_blob(reference=payload))
 
     def stow(self, data: bytes, inline: int = INLINE_BYTES) -> bytes:
         """Store an encoded value, and return its payload."""
         return self.store(payload_of(data, inline), data)
 
     def fetch(self, payload: bytes) -> bytes:
-        return self._blobs.fetch(payload)
+        """The encoded value that a payload is, or refers to."""
+        data = self._blobs.fetch(payload) if is_reference(payload) else payload
+        if data is None:
+            raise StorageError(f"A value of run {self.run_id} is gone from Redis: it was deleted, expired or lost.")
+        return data
 
     def load(self, payload: bytes, what: str) -> Any:
         return decode(self.fetch(payload), what)

@@ -46,6 +46,7 @@ class RunRecord(TypedDict):
     base: NotRequired[int]  # The run started from the checkpoint with this number.
     fault: NotRequired[str]  # The body job ended in this one of the `FAULTS`.
     ttl: NotRequired[int]
+    keep_runs: NotRequired[int]
     over: NotRequired[bool]  # The run's calls are being cancelled, and its questions can no longer be answered.
     deleted: NotRequired[bool]
 

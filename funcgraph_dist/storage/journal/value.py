@@ -57,14 +57,16 @@ class Value:
         assert payload is not None
         return payload
 
-    def as_blob(self) -> tuple[bytes, ...]:
-        """The reference and the data, for a caller that stores them itself. Empty if the payload is the data."""
+    def as_blob(self) -> tuple[bytes, bytes] | None:
+        """The reference and the data, for a caller that stores them itself. It is None if the payload is the data."""
         payload = self.payload
-        return () if self._data is None or self._data is payload else (payload, self._data)
+        return None if self._data is None or self._data is payload else (payload, self._data)
 
     def store(self, journal: Journal) -> bytes:
         payload = self.payload
         if self._data is not None:
             journal.store(payload, self._data)
             self._journal, self._data = journal, None
+        else:
+            journal.hold(payload)
         return payload

@@ -17,6 +17,8 @@ class Command(Generic[T]):
     fence: str = ""  # This names the author that must fail if Redis will never take the command.
     stores_value: bool = False  # Later commands refer to what this one stores, so it must not fail unnoticed.
     ends_batch: bool = False  # It may take a whole batch's budget, as when it copies a large value.
+    # It leaves out pieces that Redis had. If any has gone, Redis stops the batch here, and this is sent in its place.
+    in_full: "Callable[[], Command[T]] | None" = None
 
 
 @dataclass(slots=True)
@@ -28,6 +30,8 @@ class Fenced(Generic[T]):
     parse: Callable[[Reply], T]
     stores_value: bool = False
     ends_batch: bool = False
+    in_full: Callable[[], Command[T]] | None = None
 
     def under(self, fence: str) -> Command[T]:
-        return Command(self.name, (fence, *self.arguments), self.parse, fence, self.stores_value, self.ends_batch)
+        arguments = fence, *self.arguments
+        return Command(self.name, arguments, self.parse, fence, self.stores_value, self.ends_batch, self.in_full)

@@ -104,6 +104,7 @@ class ThreadOptions:
 
     ttl: int | None = None  # The thread is deleted this long after its run has ended.
     keep: int | None = None  # A graph's node uses this in place of `ttl` unless it is done.
+    keep_runs: int | None = None  # The thread keeps this many of its ended runs.
     leased: bool = False  # The thread is listed in its key space, to be deleted with it.
     seize: bool = False  # The thread is taken even from a live coordinator, since LangGraph says who runs a node.
 
@@ -138,7 +139,7 @@ def open_run(
     unanswered: Collection[str] = (),
     idempotency_key: str | None = None,
     tenant: str | None = None,
-) -> Command[Opened | Repeated | Literal["busy", "full"]]:
+) -> Command[Opened | Repeated | Literal["busy", "full", "no_base"]]:
     """Make the sender the one author of a thread, for a new run or for another leg of its latest one.
 
     Runs of one `tenant`, which is a word without spaces, take turns in the queue as one.
@@ -159,12 +160,12 @@ def open_run(
     return Command("open_run", (run_id, leg, thread, json.dumps(stated)), _parse_opening)
 
 
-def _parse_opening(reply: Reply) -> Opened | Repeated | Literal["busy", "full"]:
+def _parse_opening(reply: Reply) -> Opened | Repeated | Literal["busy", "full", "no_base"]:
     if reply[0] == b"opened":
         return Opened(int(reply[1]), int(reply[2]), reply[3])
     if reply[0] == b"repeated":
         return Repeated(reply[1].decode(), int(reply[2]))
-    return "busy" if reply[0] == b"busy" else "full"
+    return cast(Literal["busy", "full", "no_base"], _word(reply))
 
 
 def hand_over(*, spec: bytes, lane: Lane) -> Fenced[None]:
@@ -227,21 +228,27 @@ def put_secret(*, field: str, value: bytes) -> Fenced[None]:
     return Fenced("put_secret", (field, value), _nothing)
 
 
-def put_blob(*, reference: bytes, data: bytes) -> Fenced[None]:
-    return Fenced("put_blob", (reference, data), _nothing, stores_value=True)
+def put_blob(*, upload: bytes) -> Fenced[None]:
+    """Store what `Blobs.upload` has made, and hold it for the run."""
+    return Fenced("put_blob", (upload,), _nothing, stores_value=True)
 
 
-def put_thread_field(*, field: str, value: bytes) -> Fenced[None]:
-    return Fenced("put_thread_field", (field, value), _nothing)
+def hold_blob(*, reference: bytes) -> Fenced[None]:
+    return Fenced("hold_blob", (reference,), _nothing)
+
+
+def put_thread_field(*, field: str, value: bytes, references: Sequence[bytes]) -> Fenced[None]:
+    """The field outlives the run, so it holds the references in its value itself."""
+    return Fenced("put_thread_field", (field, value, b"".join(references)), _nothing)
 
 
 def put_checkpoint(*, number: int, data: bytes) -> Fenced[None]:
     return Fenced("put_checkpoint", (number, data), _nothing)
 
 
-def log_event(*, mode: str, step: int, payload: bytes, blob: Sequence[bytes] = ()) -> Fenced[None]:
-    """`blob` is the reference and the data of a large chunk, which a full Redis must refuse along with the event."""
-    return Fenced("log_event", (mode, step, payload, *blob), _nothing)
+def log_event(*, mode: str, step: int, payload: bytes, upload: bytes = b"") -> Fenced[None]:
+    """`upload` is the value of a large chunk, which a full Redis must refuse along with the event."""
+    return Fenced("log_event", (mode, step, payload, upload), _nothing)
 
 
 def start_logging() -> Fenced[int]:

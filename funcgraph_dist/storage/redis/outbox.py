@@ -44,6 +44,10 @@ class _Item(NamedTuple):
     reply: Future[Reply] | None = None
 
 
+def _size_of(together: Sequence[Command[object]]) -> int:
+    return sum([len(each) for command in together for each in command.arguments if not isinstance(each, int)])
+
+
 class Outbox:
     def __init__(self, sender: Sender, period: float) -> None:
         self._sender = sender
@@ -72,7 +76,7 @@ class Outbox:
         return self._queue.qsize() + max(0, self._queued_bytes) // _BYTES_PER_WRITE
 
     def _put(self, together: tuple[Command[object], ...], reply: Future[Reply] | None) -> None:
-        size = sum([len(each) for command in together for each in command.arguments if not isinstance(each, int)])
+        size = _size_of(together)
         self._queued_bytes += size
         self._queue.put(_Item(together, size, reply))
         if self.closed:
@@ -168,6 +172,13 @@ class Outbox:
         replies, timer_in = self._sender.apply(batch, size)
         if timer_in is not None:
             self._next_timer = min(self._next_timer, time.monotonic() + timer_in)
+        if replies and replies[last := max(replies)] == [b"resend"]:
+            del replies[last]
+            # What has gone for one command has probably gone for the next, so all the rest are sent in full.
+            for index, command in enumerate(batch[last:], last):
+                batch[index] = command.in_full() if command.in_full else command
+            rest = self._round_trip(batch[last:], _size_of(batch[last:]))
+            replies |= {last + index: reply for index, reply in rest.items()}
         return replies
 
     def _refuse_the_rest(self) -> None:

@@ -22,6 +22,7 @@ local function apply_commands(args, reply)
         reply[#reply + 1] = value
       end
     end
+    if values == RESEND then return end
     at, index = last + 1, index + 1
   end
 end

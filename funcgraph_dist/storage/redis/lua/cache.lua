@@ -5,16 +5,6 @@
 
 Cache.ALL_SURROUNDINGS = 'configurable context'
 local MOST_READ_LISTS = 16
-local BYTES_PER_STEP = 10000
-
--- A large result is a reference to a blob, which is kept beside it, since the thread that made it may go.
-local function is_reference(payload) return string.byte(payload) == 0xc1 end
-
-local function copy_blob(from, from_field, to, to_field)
-  local data = redis_call('HGET', from, from_field)
-  spend(#data / BYTES_PER_STEP)
-  redis_call('HSET', to, to_field, data)
-end
 
 function Cache.drop(key_space, entry)
   redis_call('HDEL', key('cache', key_space), entry, entry .. ':blob')
@@ -34,7 +24,8 @@ end
 local function store_entry(request, entry, payload, run)
   local cache = key('cache', request.key_space)
   Cache.drop(request.key_space, entry)
-  if is_reference(payload) then copy_blob(Records.blobs_key(run), payload, cache, entry .. ':blob') end
+  -- A large result is a reference to a blob, which is kept beside it, since the thread that made it may go.
+  if Blobs.is_reference(payload) then redis_call('HSET', cache, entry .. ':blob', Blobs.bundle(run, payload)) end
   redis_call('HSET', cache, entry, payload)
   if request.ttl > 0 then
     redis_call('ZADD', key('cache_expiry', request.key_space), now + request.ttl, entry)
@@ -48,8 +39,8 @@ local function load_entry(request, entry, run)
   if not payload then return nil end
   local due = tonumber(redis_call('ZSCORE', key('cache_expiry', request.key_space), entry))
   if due and due <= now then return nil end
-  if is_reference(payload) and redis_call('HEXISTS', Records.blobs_key(run), payload) == 0 then
-    copy_blob(cache, entry .. ':blob', Records.blobs_key(run), payload)
+  if Blobs.is_reference(payload) then
+    Blobs.adopt(run, payload, function() return redis_call('HGET', cache, entry .. ':blob') end)
   end
   return payload
 end

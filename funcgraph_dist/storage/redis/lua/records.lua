@@ -65,8 +65,6 @@ function Records.outcome_of(call)
   return call.outcome or redis_call('HGET', key('journal', call.run.id), call.name .. ':outcome')
 end
 
-function Records.blobs_key(run) return key('blobs', run.thread or run.id) end
-
 -- Add to a counter of the metrics.
 function Records.count(task, what, amount)
   local field = what .. ' ' .. task

@@ -128,6 +128,7 @@ function Runs.finish(run, status, fault)
   Events.tell(run, 'awaiters')
   if status == 'done' or status == 'cancelled' or not run.thread then forbid(run) end
   expire_thread(run)
+  if run.keep_runs then Timers.carry_over('trim', run.thread) end
 end
 
 -- Its coordinator is gone. If that was only frozen and comes back, `Runs.pass` undoes this.
@@ -176,6 +177,6 @@ function Runs.after_saving(run)
   if not run.thread then
     local expiry = run.ended + (run.events and KEEP_EVENTS or KEEP_UNSAVED)
     redis_call('PEXPIREAT', key('journal', run.id), expiry)
-    redis_call('PEXPIREAT', Records.blobs_key(run), expiry)
+    redis_call('PEXPIREAT', key('blobs', run.id), expiry)
   end
 end

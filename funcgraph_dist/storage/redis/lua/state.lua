@@ -5,10 +5,13 @@
 
 local Records, Timers, Messages, Events, Garbage = {}, {}, {}, {}, {}
 local Lanes, Limits, Crews, Slots, Queue, Admission, Blame = {}, {}, {}, {}, {}, {}, {}
-local Cache, Calls, Runs, Threads, Processes, Upgrade, Batch = {}, {}, {}, {}, {}, {}, {}
+local Blobs, Cache, Calls, Runs, Threads, Processes, Upgrade, Batch = {}, {}, {}, {}, {}, {}, {}, {}
 
 -- These have a function for each command that `commands.py` can send, and for each kind of timer.
 local commands, on_timer = {}, {}
+
+-- A command gives this reply to stop the batch. It is then sent again with all its pieces, and so is the rest.
+local RESEND = { 'resend' }
 
 local redis_call, prefix
 local time, now, now_text -- This is Redis's clock at the start of the batch: its reply, and milliseconds.

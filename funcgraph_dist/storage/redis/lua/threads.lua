@@ -12,6 +12,7 @@ function on_timer.trash(name)
     spend(1)
     local run = Records.run(id)
     if run then Runs.erase(run) end
+    redis_call('UNLINK', key('holds', id))
   end
   if redis_call('EXISTS', key('trash', name)) == 1 then Timers.carry_over('trash', name) end
 end
@@ -24,7 +25,8 @@ function Threads.delete(thread)
     on_timer.trash(run.id)
   end
   Timers.clear('thread', thread)
-  redis_call('UNLINK', key('thread', thread), key('blobs', thread))
+  redis_call('UNLINK', key('thread', thread))
+  Blobs.delete_owner(thread)
   redis_call('SREM', key('threads', Threads.key_space_of(thread)), thread)
 end
 on_timer.thread = Threads.delete

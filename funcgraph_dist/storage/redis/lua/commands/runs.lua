@@ -26,13 +26,17 @@ local function take_thread(run, thread, options)
   local hash = key('thread', thread)
   local count, head = unpack(redis_call('HMGET', hash, 'count', 'head'))
   if not run.thread then
-    run.thread, run.base = thread, options.base or tonumber(head)
+    run.thread, run.base, run.first = thread, options.base or tonumber(head), tonumber(count) or 0
     Runs.index(run, '', 'ZADD')
     redis_call('HSET', hash, 'run', run.id)
     redis_call('RPUSH', key('runs', thread), run.id)
     if options.leased then redis_call('SADD', key('threads', Threads.key_space_of(thread)), thread) end
   end
-  if options.key then redis_call('HSET', hash, 'key:' .. options.key, run.id .. ' ' .. run.events) end
+  if options.key then
+    redis_call('HSET', hash, 'key:' .. options.key, run.id .. ' ' .. run.events)
+    run.keys = run.keys or {}
+    run.keys[#run.keys + 1] = options.key
+  end
   Timers.clear('thread', thread)
   return count or 0, run.base and redis_call('HGET', hash, run.base) or ''
 end
@@ -48,11 +52,13 @@ function commands.open_run(id, leg, thread, text)
   end
   local latest = thread ~= '' and Threads.latest_run(thread)
   if is_busy(latest, options) then return { 'busy' } end
+  if options.base and redis_call('HEXISTS', key('thread', thread), options.base) == 0 then return { 'no_base' } end
   local is_resume = latest and latest.id == id
   if latest and not is_resume then Runs.cancel(latest) end
   local run = is_resume and resume(latest) or new_run(id, options)
   run.leg, run.leg_start, run.pending = leg, run.events, options.pending
   run.ttl, run.keep, run.relay = options.ttl, options.keep, options.relay
+  run.keep_runs = options.keep_runs
   run.tenant = options.tenant or run.tenant
   local checkpoints, base = 0, ''
   if thread ~= '' then
