@@ -41,7 +41,7 @@ def run_attempt(task: Task[..., Any], job: Job) -> object:
 
 
 def _report_pause(job: Job, pause: Paused) -> None:
-    if pause.questions:
+    if not pause.is_for_sleep:
         return job.finish("paused", records.pack(pause.questions))
     # Its worker is stopping, and it has nothing to do until a sleep ends.
     job.finish("slept", " ".join(job.sleeps).encode())

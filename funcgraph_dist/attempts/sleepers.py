@@ -20,7 +20,8 @@ def hand_back_sleepers(jobs: Jobs) -> None:
             for name in scope.open_calls():
                 call_id = f"{job.journal.run_id}-{name}"
                 if call_id not in asleep and _only_sleeps(job.journal, name):
-                    # The child may end before its sleep does, so this names no sleep: the caller is replayed at once.
+                    # The child may end before its sleep does, so the caller must be replayed at once. Redis
+                    # takes a sleep that it has no record of to be due now.
                     asleep[call_id] = ["none"]
             scope.wake()
 
@@ -31,4 +32,5 @@ def _only_sleeps(journal: Journal, call: str) -> bool:
 
 
 def _is_long_sleep(record: Record) -> bool:
+    """The ledger also weighs the cost of a replay. A worker that is stopping hands back whatever that costs."""
     return record.spec.kind == "sleep" and bool(record.state["due"] - record.state["made"] >= LONG_SLEEP_MS)

@@ -1,10 +1,11 @@
 """One caller's calls that have no outcome yet: sending them to Redis, and taking in their outcomes."""
 
 import threading
+from typing import assert_never
 
 from funcgraph_dist.calls.caller import Caller
 from funcgraph_dist.calls.recipients import LocalCall
-from funcgraph_dist.futures.call import Call, Queued, Sleep
+from funcgraph_dist.futures.call import Call, Nested, Queued, Sleep
 from funcgraph_dist.futures.completions import Completions
 from funcgraph_dist.futures.roles import Pending
 from funcgraph_dist.storage.journal import fields
@@ -77,6 +78,8 @@ class InFlight:
             )
         elif isinstance(target, Sleep):
             self._journal.write(commands.submit_sleep(name=name, spec=spec, milliseconds=target.milliseconds))
+        elif not isinstance(target, Nested):  # A nested entrypoint runs in its caller, and so is never sent.
+            assert_never(target)
 
     def send_again(self, call: Call, *, retrying: bool = False) -> None:
         self.send(call, Again(call.order, retrying))

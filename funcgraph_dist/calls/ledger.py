@@ -150,7 +150,7 @@ class Ledger:
                     future.cancel()
                     raise
                 except (Exception, Paused) as error:
-                    is_for_sleep = isinstance(error, Paused) and not error.questions
+                    is_for_sleep = isinstance(error, Paused) and error.is_for_sleep
                     if self._caller.error or is_for_sleep:
                         raise
                     future.keep(None, error)

@@ -259,7 +259,7 @@ class Scope:
         return delay
 
     def run(self, args: list[Any], kwargs: dict[str, Any], *, replay: bool) -> Any:
-        """Run the function to its end. Raises `Paused` if it, or a call below it, has an unanswered question."""
+        """Run the function to its end. Raises `Paused` for an unanswered question at or below it, or a long sleep."""
         if self.function.is_async != async_bridge.on_loop():
             return self._run_elsewhere(lambda: self.run(args, kwargs, replay=replay))
         self.loop = asyncio.get_running_loop() if self.function.is_async else None
@@ -360,7 +360,7 @@ class Scope:
         """The function has returned or raised. Wait for the calls that it left, and return or raise how it ends."""
         for explain in hooks.explain:
             raised = None if raised is None else explain(raised)
-        if isinstance(raised, Paused) and raised.questions:
+        if isinstance(raised, Paused) and not raised.is_for_sleep:
             self.ledger.pause(raised)
         ledger = self._ledger
         error = self._failure(raised)

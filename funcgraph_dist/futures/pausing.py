@@ -15,6 +15,10 @@ class Paused(BaseException):
         super().__init__("The run is pausing. Let this propagate.")
         self.questions = list(questions)
 
+    @property
+    def is_for_sleep(self) -> bool:
+        return not self.questions
+
 
 def without_pauses(error: BaseException | None) -> BaseException | None:
     """What is left of the error once pauses are taken out; a TaskGroup wraps them."""

@@ -76,7 +76,7 @@ class NodeRun:
             writes, cached = self._cached()
             self._record(Outcome(store_all(writes, journal)) if graph_run.checkpointed else Outcome(), writes)
         except Paused as pause:
-            if pause.questions:
+            if not pause.is_for_sleep:
                 self._record(Outcome(questions=pause.questions))
             raise
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Taking a leg through its supersteps, and recording how it ended. A coordinator and a worker share this path."""
+"""Taking a leg through its supersteps, and recording how it ended. Invoked and started runs share this path."""
 
 import itertools
 import logging
@@ -79,7 +79,7 @@ def drive(steps: Supersteps, begin: Callable[[], None], answered: Collection[str
         close(author, "done", _outcome(steps, output))
         return Result(unwrap(output))
     except Paused as pause:
-        if not pause.questions:
+        if pause.is_for_sleep:
             close(author, "sleeping", Outcome())
             raise
         questions = pause.questions

@@ -147,7 +147,7 @@ class Coordinated(Invocation):
         if plan.finished:
             return Result(unwrap(select(plan.finished.values, self._graph.output_channels)))
         steps = self._steps
-        begin = partial(steps.enter, plan.writes, plan.source) if plan.source else partial(ending.restore, steps)
+        begin = partial(ending.restore, steps) if plan.is_resume else partial(steps.enter, plan.writes, plan.source)
         with contextlib.closing(steps.author):
             return ending.drive(steps, begin, plan.answers, run=plan.source != "update")
 

@@ -42,6 +42,10 @@ class Plan:
     finished: Checkpoint | None = None  # If this is set, there is nothing to do but give its result again.
     given: Given | None = None
 
+    @property
+    def is_resume(self) -> bool:
+        return not self.source
+
 
 # These are the legs that streams are running in this process, by the key of their thread.
 streamed_legs: "weakref.WeakValueDictionary[str, Leg]" = weakref.WeakValueDictionary()

@@ -31,7 +31,7 @@ def start(thread: Thread, plan: Plan, *, flow: str, is_async: bool, idempotency_
         first = started_with(thread, idempotency_key) if idempotency_key else None
         return first or attach(thread)
     assert plan.given is not None
-    facts = {"answered": list(plan.answers), "is_new": bool(plan.source)}
+    facts = {"answered": list(plan.answers), "is_new": not plan.is_resume}
     spec = Spec("run", flow, extra=facts | hooks.call_extra())
     lane = Lane("async" if is_async else "sync", DEFAULT_QUEUE, flow, depth=0)
     hand_over = [

@@ -44,7 +44,7 @@ class RunRecord(TypedDict):
     owner: NotRequired[str]  # This process coordinates a run that was invoked.
     carrier: NotRequired[str]  # This is the name of the body job of a run that was started.
     base: NotRequired[int]  # The run started from the checkpoint with this number.
-    fault: NotRequired[str]  # The body job ended in this one of the `FAULTS`.
+    fault: NotRequired[str]  # The body job ended in this one of the `FAULTS`, or was "revoked" by Celery.
     ttl: NotRequired[int]
     keep_runs: NotRequired[int]
     over: NotRequired[bool]  # The run's calls are being cancelled, and its questions can no longer be answered.
@@ -99,12 +99,12 @@ class Spec(NamedTuple):
     digest: bytes = b""
     branch: int = 0
     position: int = 0
-    code: bytes = b""  # This is a digest of the caller's code.
+    code: bytes = b""  # Nothing uses this any more, but stored records have it.
     surroundings: str = ""
     args: list[bytes] = []  # noqa: RUF012
     kwargs: dict[str, bytes] = {}  # noqa: RUF012
     extra: dict[str, Any] | None = None
-    origin: int = -1  # This branch started its branch. It is -1 unless that one had made a call.
+    origin: int = -1  # This numbers the branch that started this one, or is -1 if that had made no call.
     after: int = 0  # This is the order of the latest outcome that the caller had seen.
 
     @classmethod

@@ -13,7 +13,8 @@ local function must_restart(call, rejected_order, is_retry, lane)
     Messages.outcome(me.id, call)
     return false
   end
-  -- Its caller died with it. To run it again would kill workers for ever.
+  -- It was blamed for killing workers in this same leg, and its caller died before it could see that. So the caller is
+  -- given the failure, since to run the call again would kill workers for ever.
   if call.fault == 'lost' and call.blamed_in == call.run.leg and not is_retry then
     Calls.announce(call, me.id)
     return false
