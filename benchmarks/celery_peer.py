@@ -8,6 +8,7 @@ from functools import partial
 from celery import group
 
 from benchmarks import flows
+from benchmarks.payloads import answered_intact
 from benchmarks.rig import Figure, both_fleets, echoes, once, race
 from benchmarks.stock import make_app
 from tests.harness import new_thread
@@ -133,7 +134,7 @@ def payloads():
         return [True] * count
 
     def on_celery(size, echo, count):
-        return flows.echoed_intact(partial(call, echo), size, count)
+        return answered_intact(partial(call, echo), size, count)
 
     def on_ours(size, count):
         return flows.round_trips.invoke((size, count), new_thread())

@@ -1,10 +1,9 @@
 """The work that is measured, written for funcgraph_dist. Workers import this."""
 
 import asyncio
-import random
 import time
-from functools import cache
 
+from benchmarks.payloads import answered_intact, reply_to
 from funcgraph_dist import (
     CachePolicy,
     Limit,
@@ -24,7 +23,7 @@ saved = entrypoint(checkpointer=RedisSaver(), cache=RedisCache())
 
 @task
 def echo(value):
-    return value
+    return reply_to(value)
 
 
 @task
@@ -157,20 +156,9 @@ def sleeper(seconds):
     sleep(seconds).result()
 
 
-@cache
-def noise(size):
-    return random.randbytes(size)
-
-
-def echoed_intact(call, size, times):
-    """Whether each payload came back whole. No two are alike, and none can be compressed."""
-    payloads = (random.randbytes(8) + noise(size - 8) for _ in range(times))
-    return [call(payload) == payload for payload in payloads]
-
-
 @saved
 def round_trips(request):
-    return echoed_intact(lambda payload: echo(payload).result(), *request)
+    return answered_intact(lambda payload: echo(payload).result(), *request)
 
 
 @saved

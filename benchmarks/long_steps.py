@@ -3,10 +3,13 @@
 Each scene sets up a simulation, and returns a function that sets off the work and waits until all of it is done.
 """
 
+import os
 from dataclasses import replace
 
 from benchmarks.rig import Figure
 from benchmarks.simulation import KEPT, PLAIN, Process, Run, Simulation
+from funcgraph_dist.storage.blobs import pieces
+from funcgraph_dist.storage.blobs.payloads import payload_of
 from funcgraph_dist.storage.redis import commands
 from tests.harness import RedisServer
 
@@ -24,8 +27,10 @@ def join_large_result(simulation, threads, size=5_000_000):
     simulation.run_until(lambda: worker.kept)
 
     def finish():
-        (job,), reference = worker.kept, b"\xc1digest"
-        worker.send(commands.put_blob(reference=reference, data=bytes(size)).under(job.fence))
+        (job,), data = worker.kept, os.urandom(size)
+        reference = payload_of(data)
+        upload = b"".join([reference, *pieces.with_length(pieces.RAW + data)])
+        worker.send(commands.put_blob(upload=upload).under(job.fence))
         worker.finish(job, result=reference)
         simulation.run_until(lambda: coordinator.outcomes == threads, worker)
 

@@ -4,6 +4,8 @@ import gc
 
 from celery import Celery, signals
 
+from benchmarks.payloads import reply_to
+
 # One worker of each kind stands by on a queue of its own. Prefetch never runs out on any of them.
 POOLS = {
     "solo": ["-P", "solo", "--prefetch-multiplier", "256"],
@@ -14,7 +16,7 @@ POOLS = {
 
 
 def echo(value):
-    return value
+    return reply_to(value)
 
 
 def make_app(broker=None, backend=None, shared_backend=True):

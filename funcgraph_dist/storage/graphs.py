@@ -210,6 +210,7 @@ class GraphThread:
         names = [name for each in doomed for name in (name_of("c", each.ns, each.id), name_of("a", each.id, each.ns))]
         names += [name for writes in self._write_names(doomed) for name in writes]
         names += shared(doomed) - shared(kept)
+        names = list(dict.fromkeys(names))  # A name that came twice would let go of its blob twice.
         for at in range(0, len(names), _NAMES_PER_COMMAND):
             self._partition.ask(commands.graph_drop(thread=self._key, names=names[at : at + _NAMES_PER_COMMAND]))
 

@@ -1,5 +1,6 @@
 """Values on their way through workers, checkpoints and replay. The format has its own tests in test_codec.py."""
 
+import os
 import threading
 import traceback
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -143,7 +144,7 @@ def test_without_a_checkpointer_input_and_output_may_be_any_object(distributed):
 
 
 def test_a_large_value_is_stored_once(distributed, thread):
-    large, client = bytes(50 * 10**6), distributed.redis.client
+    large, client = os.urandom(50 * 10**6), distributed.redis.client
     flow = entrypoint(checkpointer=SAVER)(lambda value: echo(value).result())
 
     def sizes():

@@ -115,7 +115,7 @@ async def async_echo(value):
 @task
 def make_bytes(log, name, size):
     begin(log, name)
-    return name.encode() * size
+    return os.urandom(size)
 
 
 @task
@@ -337,7 +337,7 @@ def last_word(log, writer):
 @task
 def chatter(count, size, writer):
     for number in range(count):
-        writer(f"{number:{size}}")
+        writer((number, os.urandom(size)))
 
 
 class Unusual(BaseException):

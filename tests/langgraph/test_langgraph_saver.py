@@ -163,15 +163,15 @@ def test_a_step_costs_the_same_on_a_long_thread_and_stores_only_what_changed(fle
         client.config_resetstat()
         graph.invoke({"notes": []}, thread)
         stats = client.info("commandstats")
-        return {name: stats[f"cmdstat_{name}"]["calls"] for name in ("hmget", "zrevrangebylex", "hsetnx")}
+        return {name: stats[f"cmdstat_{name}"]["calls"] for name in ("hmget", "zrevrangebylex", "hexists")}
 
-    graph.invoke({"notes": [], "big": "x" * 50_000}, thread)
-    copies = sum(len(each) > 50_000 for each in traces(fleet, thread))
+    graph.invoke({"notes": [], "big": "x" * 1500}, thread)
+    copies = sum(b"x" * 1500 in each for each in traces(fleet, thread))
     early = commands_of_a_turn()
     for _ in range(40):
         graph.invoke({"notes": []}, thread)
     assert commands_of_a_turn() == early
-    assert sum(len(each) > 50_000 for each in traces(fleet, thread)) == copies
+    assert 0 < sum(b"x" * 1500 in each for each in traces(fleet, thread)) == copies
 
 
 def test_ids_may_hold_any_text(embedded):

@@ -73,12 +73,15 @@ function commands.graph_put_writes(thread, ...)
 end
 
 function commands.graph_drop(thread, ...)
-  redis_call('ZREM', key('graph_index', thread), ...)
   for _, name in ipairs({ ... }) do
-    release_field(thread, name)
-    redis_call('HDEL', key('graph', thread), name)
-    if string.sub(name, 1, 2) == 'r ' then redis_call('ZREM', listing(thread, name)) end
+    if string.sub(name, 1, 2) == 'r ' then
+      redis_call('ZREM', listing(thread, name))
+    else
+      release_field(thread, name)
+    end
   end
+  redis_call('HDEL', key('graph', thread), ...)
+  redis_call('ZREM', key('graph_index', thread), ...)
 end
 
 -- The thread's content goes in the last step, all at once, so that nobody reads half of it.
