@@ -160,10 +160,14 @@ def test_a_step_costs_the_same_on_a_long_thread_and_stores_only_what_changed(fle
     graph, client = noting(), fleet.redis.client
 
     def commands_of_a_turn():
-        client.config_resetstat()
-        graph.invoke({"notes": []}, thread)
-        stats = client.info("commandstats")
-        return {name: stats[f"cmdstat_{name}"]["calls"] for name in ("hmget", "zrevrangebylex", "hexists")}
+        """The fewest of several, since a tick that falls within a turn reads too."""
+        turns = []
+        for _ in range(4):
+            client.config_resetstat()
+            graph.invoke({"notes": []}, thread)
+            stats = client.info("commandstats")
+            turns.append([stats[f"cmdstat_{name}"]["calls"] for name in ("hmget", "zrevrangebylex", "hexists")])
+        return min(turns)
 
     graph.invoke({"notes": [], "big": "x" * 1500}, thread)
     copies = sum(b"x" * 1500 in each for each in traces(fleet, thread))
