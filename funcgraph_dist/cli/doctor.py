@@ -8,14 +8,23 @@ from typing import Any, Literal
 
 import click
 
-from funcgraph_dist.cli.terminal import Exit, console, json_option, say_json, status, table
+from funcgraph_dist.cli.terminal import Exit, console, json_option, say, say_json, status, table
+from funcgraph_dist.errors import StorageError
 from funcgraph_dist.operations.fleet_view import FleetView, read_fleet
+from funcgraph_dist.operations.memory import MemoryView, read_memory
 from funcgraph_dist.operations.waits import count_of, no_taker
 from funcgraph_dist.storage.redis import connect
 from funcgraph_dist.storage.redis.keys import FORMAT
 from funcgraph_dist.storage.redis.reader import Reader
 
 _NEARLY_FULL = 0.9
+_MOST_ENTRYPOINTS = 10
+_OTHERS = {
+    "graphs": "(LangGraph's threads)",
+    "cache": "(the cache)",
+    "store": "(the store)",
+    "rest": "(queues, indexes and the rest)",
+}
 
 
 @dataclass
@@ -28,23 +37,60 @@ class Finding:
 @click.command(short_help="Check Redis, queues and versions, and name each fix.")
 @json_option
 def doctor(as_json: bool) -> None:
-    """Check Redis, queues and versions, and name each fix. A problem exits with 1; a warning does not."""
+    """Check Redis, queues and versions, name each fix, and show what takes the memory.
+
+    A problem exits with 1; a warning does not.
+    """
     reader = Reader()
     info, stored = reader.ask(["INFO"], ["GET", reader.keys("format")])
     findings = list(_redis(info, connect.address(reader.settings)))
+    memory = None
     if int(stored or 0) > FORMAT:  # Nothing else in a newer format can be trusted to read as it does here.
         message = f"Redis holds storage format {int(stored)}, and this reads {FORMAT}. Upgrade funcgraph_dist here."
         findings.append(Finding("versions", "problem", message))
     else:
         fleet = read_fleet(reader)
         findings += [*_workers(fleet), *_queues(fleet), _versions(fleet)]
+        try:
+            memory = read_memory(reader)
+        except StorageError as error:  # Some logins and hosted servers lack these commands.
+            message = f"Cannot say what takes the memory, which needs SCAN, DBSIZE and MEMORY USAGE. {error}"
+            findings.append(Finding("usage", "warning", message))
     if as_json:
-        say_json({"findings": findings})
+        say_json({"findings": findings, "memory": memory})
     else:
         console().print(
             table(["Check", "Result", ""], [[each.check, status(each.level), each.message] for each in findings])
         )
+        if memory:
+            _show_memory(memory)
     sys.exit(Exit.FAILED if any(each.level == "problem" for each in findings) else Exit.OK)
+
+
+def _show_memory(memory: MemoryView) -> None:
+    total, growth = _size(memory.bytes), _size(memory.bytes_last_hour)
+    say(f"\nThis namespace takes about {total}. Its runs and threads added {growth} in the last hour.")
+    if memory.share_read < 1:
+        say(f"This is from a sample of {100 * memory.share_read:.2g}% of the keys, which may miss a large thread.")
+    shown, rest = memory.entrypoints[:_MOST_ENTRYPOINTS], memory.entrypoints[_MOST_ENTRYPOINTS:]
+    rows = [[use.name, _size(use.bytes), _size(use.bytes_last_hour)] for use in shown]
+    if rest:
+        rows.append(
+            [
+                f"({len(rest)} more)",
+                _size(sum(use.bytes for use in rest)),
+                _size(sum(use.bytes_last_hour for use in rest)),
+            ]
+        )
+    rows += [[_OTHERS[name], _size(size), ""] for name, size in memory.others.items() if size]
+    if rows:
+        console().print("", table(["Entrypoint", ">Memory", ">Last hour"], rows))
+    if rows := [[each.thread_id, each.entrypoint or "", _size(each.bytes)] for each in memory.threads]:
+        console().print("", table(["Largest threads", "Entrypoint", ">Memory"], rows))
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MB" if count >= 2**20 else f"{count / 2**10:,.0f} KB"
 
 
 def _redis(info: dict[str, Any], address: str) -> Iterator[Finding]:
@@ -70,7 +116,7 @@ def _redis(info: dict[str, Any], address: str) -> Iterator[Finding]:
     used, most = info["used_memory"], info.get("maxmemory", 0)
     message = f"{used / 2**20:,.0f} MB used{f' of {most / 2**20:,.0f} MB' if most else ''}."
     if most and used > most * _NEARLY_FULL:
-        fix = "A full Redis refuses new work. Raise maxmemory, delete old threads, or set RedisSaver(ttl=)."
+        fix = "A full Redis refuses new work. Raise maxmemory, delete old threads, or set RedisSaver(ttl=, keep_runs=)."
         yield Finding("memory", "problem" if used >= most else "warning", f"{message} {fix}")
     else:
         yield Finding("memory", "ok", message)
