@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from funcgraph_dist.storage.journal import fields
+from funcgraph_dist.storage.journal.states import parse_states
 from funcgraph_dist.storage.redis.lanes import parse_lane
 from funcgraph_dist.storage.redis.reader import Reader
 
@@ -122,13 +123,14 @@ def _add_backlog(reader: Reader, queues: dict[str, QueueView], now: int) -> None
     depths = reader.ask(*(["ZCARD", key] for key in lanes))
     fronts = reader.ask(*(["ZRANGE", key, 0, last] for key in lanes))
     ids = [id.decode(errors="replace").partition("-") for front in fronts for id in front]
-    states = iter(reader.ask(*(["HGET", keys("journal", run), fields.state(name)] for run, _, name in ids)))
+    stored = reader.ask(*(["HGET", keys("journal", run), fields.state(name)] for run, _, name in ids))
+    states = iter(parse_states(stored))
     for lane, depth, front in zip(lanes.values(), depths, fronts, strict=True):
         queue = queues.setdefault(lane.queue, QueueView(lane.queue))
         queue.depth += depth
         queue.tasks[lane.task] = queue.tasks.get(lane.task, 0) + depth
         for _ in front:
-            state = json.loads(next(states) or "{}")
+            state = next(states)
             age = max(0, now - state.get("waiting_since", state.get("queued", now)))
             if queue.oldest_ms is None or age > queue.oldest_ms:
                 queue.oldest_ms, queue.oldest_task = age, lane.task

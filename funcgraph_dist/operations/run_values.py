@@ -57,7 +57,7 @@ def add_values(reader: Reader, run: RunView, calls: Sequence[Call], largest: int
         call.args = [_value(reader, run, each, largest) for each in spec.args]
         call.kwargs = {name: _value(reader, run, each, largest) for name, each in spec.kwargs.items()}
         if call.status in WITH_RESULT:
-            call.result = _value(reader, run, payload, largest)
+            call.result = _value(reader, run, state.get("outcome", payload), largest)
         elif "fault" in state:
             call.error = _fault(state["fault"], call.task)
         elif call.status == "failed":

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypedDict
 from funcgraph_dist.errors import FuncgraphError
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import CallState, RunRecord, Spec, question_id, scope_of, unpack
+from funcgraph_dist.storage.journal.states import parse_states
 from funcgraph_dist.storage.key_spaces import SHARED
 from funcgraph_dist.storage.redis.keys import thread_id_of, thread_key
 from funcgraph_dist.storage.redis.reader import Reader
@@ -137,7 +138,7 @@ def read_run(reader: Reader, record: RunRecord) -> RunView:
     if "carrier" in record:
         names.append(record["carrier"])
     texts = reader.fields(key, [fields.state(name) for name in names])
-    states = json.loads(b"[%b]" % b",".join(text or b"{}" for text in texts))
+    states = parse_states(texts)
     scopes: dict[str, list[Call]] = {}
     for name, data, state in zip(names, reader.fields(key, names), states, strict=True):
         if data and (spec := Spec.unpack(data)).kind != "note":

@@ -83,14 +83,12 @@ class Chunks:
     def of(self, page: list[Event]) -> Iterator[Chunk]:
         wanted = self._wanted_call_events()
         names = [event.subject for event in page if event.kind in wanted]
-        found = self._journal.get([field for name in names for field in (name, fields.outcome(name))])
-        calls = dict(zip(names, zip(found[::2], found[1::2], strict=True), strict=True))
+        calls = {record.name: record for record in self._journal.records(names)}
         for event in page:
             if event.kind in wanted:
-                spec, result = calls[event.subject]
-                if spec is None:
+                if (call := calls.get(event.subject)) is None:
                     raise events.too_old(self._journal, event.number - 1)
-                yield from self._of_call(event, Spec.unpack(spec), result or b"")
+                yield from self._of_call(event, call.spec, call.outcome)
             elif event.kind == "gap" and self._kinds & {"custom", "messages"}:
                 raise StorageError(
                     f"Redis was out of memory, so run {self._journal.run_id} lost chunks here. Raise its maxmemory. "

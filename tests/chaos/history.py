@@ -7,6 +7,8 @@ transaction in them.
 import json
 from dataclasses import dataclass, field
 
+import msgpack
+
 from tests.chaos.terms import TOKEN
 
 
@@ -39,6 +41,16 @@ def _transactions(folder):
             yield [command]
 
 
+def _state(stored):
+    """The checker imports nothing of the engine, so it reads the short form of a finished call's state itself."""
+    if stored.startswith(b"{"):
+        return json.loads(stored)
+    _, attempt, made, _, to_started, _, _, _, *result = msgpack.unpackb(stored, raw=True)
+    return {"status": "done", "attempt": attempt, "started": made + to_started} | (
+        {"outcome": result[0]} if result else {}
+    )
+
+
 def steps(folder):
     pids = {}
     for commands in _transactions(folder):
@@ -55,7 +67,9 @@ def steps(folder):
                 elif name == "journal" and label == b"run":
                     step.runs[id] = json.loads(value)
                 elif name == "journal" and part == "state":
-                    step.calls[f"{id}-{call}"] = json.loads(value)
+                    state = step.calls[f"{id}-{call}"] = _state(value)
+                    if "outcome" in state:
+                        step.outcomes[f"{id}-{call}"] = state["outcome"]
                 elif name == "journal" and part == "outcome":
                     step.outcomes[f"{id}-{call}"] = value
                 elif name == "journal" and part.isdigit() and json.loads(value)["how"] == "returned":

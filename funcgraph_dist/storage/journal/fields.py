@@ -22,12 +22,12 @@ def record(scope_id: str, number: int) -> str:
 
 
 def state(name: str) -> str:
-    """A record's `CallState`, as JSON."""
+    """A record's `CallState`, in a form that `states.py` reads."""
     return f"{name}:state"
 
 
 def outcome(name: str) -> str:
-    """The result, error or questions of a call, or the error of an earlier attempt."""
+    """The result, error or questions of a call, unless its state holds them, or the error of an earlier attempt."""
     return f"{name}:outcome"
 
 

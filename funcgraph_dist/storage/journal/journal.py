@@ -1,7 +1,6 @@
 """Reading a run's journal, and writing it under a fence. Writes are queued, and return at once."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ from funcgraph_dist.storage.blobs.blobs import Blobs
 from funcgraph_dist.storage.blobs.payloads import INLINE_BYTES, decode, is_reference, payload_of
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import Record, RunRecord, Spec
+from funcgraph_dist.storage.journal.states import parse_states
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.command import Argument, Command, Fenced
 from funcgraph_dist.storage.redis.partition import Partition
@@ -95,27 +95,27 @@ class Journal:
             values += self.partition.read(("HMGET", redis_key, *page))[0]
         return values
 
-    def _parse(self, *texts: bytes) -> list[Any]:
-        """Parse JSON objects. One call of the parser for all of them is much faster than one for each."""
-        with contextlib.suppress(ValueError):
-            parsed: list[Any] = json.loads(b"[%b]" % b",".join(texts))
-            if len(parsed) == len(texts) and all(type(each) is dict for each in parsed):
-                return parsed
-        raise SerializationError(f"A record of run {self.run_id} in Redis is corrupt. Run the thread with new input.")
+    def _parse(self, stored: Sequence[bytes | None]) -> list[Any]:
+        try:
+            return parse_states(stored)
+        except ValueError:
+            raise SerializationError(
+                f"A record of run {self.run_id} in Redis is corrupt. Run the thread with new input."
+            ) from None
 
     def run(self) -> RunRecord | None:
         """The run's record, or None if it has been deleted or has expired."""
         (text,) = self.get([fields.RUN])
-        record: RunRecord | None = self._parse(text)[0] if text else None
+        record: RunRecord | None = self._parse([text])[0]
         if not record or record.get("deleted"):
             return None
         return record
 
     def records(self, names: Sequence[str]) -> list[Record]:
         values = self.get([field for name in names for field in (name, fields.state(name), fields.outcome(name))])
-        states = self._parse(*(state or b"{}" for state in values[1::3]))
+        states = self._parse(values[1::3])
         return [
-            Record(name, Spec.unpack(spec), state, outcome or b"")
+            Record(name, Spec.unpack(spec), state, state.get("outcome", outcome or b""))
             for name, spec, state, outcome in zip(names, values[::3], states, values[2::3], strict=True)
             if spec
         ]

@@ -72,6 +72,7 @@ class CallState(TypedDict, total=False):
     cached: bool
     reads: str  # It read these parts of its surroundings, which have spaces between them.
     fault: str
+    outcome: bytes  # A small result is kept here, and what the call's outcome field holds then does not count.
 
 
 def pending_questions(run: RunRecord) -> list[str]:

@@ -1,10 +1,50 @@
--- The JSON records of runs, calls and processes. A batch reads each once, and writes back those that it has changed.
+-- The records of runs, calls and processes. A batch reads each once, and writes back those that it has changed.
+
+-- A call that has run and is done has a short form, which `storage/journal/states.py` describes and reads too.
+local LARGEST_PACKED_RESULT = 100
+
+-- The embedded Redis has no cmsgpack, and raises an error here. So it keeps JSON.
+local function find_cmsgpack() return cmsgpack end
+
+local function can_pack(call)
+  if call.status ~= 'done' or not (call.order and call.host and pcall(find_cmsgpack)) then return false end
+  return tonumber(call.made) and tonumber(call.queued) and tonumber(call.started) and tonumber(call.ended)
+end
+
+-- This takes the call apart.
+local function pack_state(call, result)
+  local made = call.made
+  local packed = {
+    call.order,
+    call.attempt,
+    made,
+    call.queued - made,
+    call.started - made,
+    call.ended - made,
+    call.host,
+    false,
+    result,
+  }
+  call.status, call.order, call.attempt, call.host = nil, nil, nil, nil
+  call.made, call.queued, call.started, call.ended = nil, nil, nil, nil
+  if next(call) then packed[8] = cjson.encode(call) end
+  return cmsgpack.pack(packed)
+end
+
+local function parse_state(text)
+  if string.sub(text, 1, 1) == '{' then return cjson.decode(text) end
+  local order, attempt, made, to_queued, to_started, to_ended, host, others, result = unpack((cmsgpack.unpack(text)))
+  local call = others and cjson.decode(others) or {}
+  call.status, call.order, call.attempt, call.host, call.outcome = 'done', order, attempt, host, result
+  call.made, call.queued, call.started, call.ended = made, made + to_queued, made + to_started, made + to_ended
+  return call
+end
 
 -- A corrupt record counts as a missing one.
-local function load(hash, field)
+local function load(hash, field, parse)
   local text = redis_call('HGET', hash, field)
   if not text then return false end
-  local readable, record = pcall(cjson.decode, text)
+  local readable, record = pcall(parse or cjson.decode, text)
   return readable and type(record) == 'table' and record
 end
 
@@ -35,7 +75,7 @@ function Records.call(id)
   if call == nil then
     local run_id, name = string.match(id, '^(%w+)%-(.+)$')
     local run = run_id and Records.run(run_id)
-    call = run and load(key('journal', run_id), name .. ':state')
+    call = run and load(key('journal', run_id), name .. ':state', parse_state)
     call = call and type(call.attempt) == 'number' and call or false
     if call then
       call.id, call.name, call.run = id, name, run
@@ -95,9 +135,11 @@ function Records.save()
   local function put_call(call)
     local run, name, spec, outcome = call.run, call.name, call.spec, call.outcome
     call.id, call.name, call.run, call.spec, call.outcome = nil, nil, nil, nil, nil
-    put(run, name .. ':state', cjson.encode(call))
+    local is_packed = can_pack(call)
+    local result = is_packed and outcome and #outcome <= LARGEST_PACKED_RESULT and outcome or nil
+    put(run, name .. ':state', is_packed and pack_state(call, result) or cjson.encode(call))
     if spec then put(run, name, spec) end
-    if outcome then put(run, name .. ':outcome', outcome) end
+    if outcome and not result then put(run, name .. ':outcome', outcome) end
   end
   local function put_run(run)
     Runs.before_saving(run)
