@@ -1,4 +1,5 @@
 # printf 'REDIS_PASSWORD=%s\nDASHBOARD_TOKEN=%s\n' $(openssl rand -hex 24) $(openssl rand -hex 24) > .env
+# echo ENCRYPTION_KEYS=$(funcgraph keygen) >> .env    (or $(openssl rand -hex 32); keep a copy: the data needs it)
 # docker compose up --build --scale worker=3
 
 x-funcgraph: &funcgraph
@@ -12,6 +13,7 @@ x-funcgraph: &funcgraph
 
 x-environment: &environment
   FUNCGRAPH_REDIS_URL: "redis://:${REDIS_PASSWORD:?Set REDIS_PASSWORD in .env, to letters and digits}@redis:6379/0"
+  FUNCGRAPH_ENCRYPTION_KEYS: "${ENCRYPTION_KEYS:?Set ENCRYPTION_KEYS in .env, to a key from funcgraph keygen}"
 
 services:
   redis:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from benchmarks.rig import Figure
 from benchmarks.simulation import KEPT, PLAIN, Process, Run, Simulation
 from funcgraph_dist.storage.blobs import pieces
-from funcgraph_dist.storage.blobs.payloads import payload_of
+from funcgraph_dist.storage.blobs.payloads import bare_payload_of
 from funcgraph_dist.storage.redis import commands
 from tests.harness import RedisServer
 
@@ -28,7 +28,7 @@ def join_large_result(simulation, threads, size=5_000_000):
 
     def finish():
         (job,), data = worker.kept, os.urandom(size)
-        reference = payload_of(data)
+        reference = bare_payload_of(data)
         upload = b"".join([reference, *pieces.with_length(pieces.RAW + data)])
         worker.send(commands.put_blob(upload=upload).under(job.fence))
         worker.finish(job, result=reference)

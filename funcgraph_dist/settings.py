@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ class Settings:
     redis_options: Mapping[str, Any] = field(repr=False)
     namespace: str
     lease_seconds: float
+    encryption_keys: Sequence[str] = field(default=(), repr=False, kw_only=True)
 
     @property
     def embedded(self) -> bool:
@@ -34,6 +35,7 @@ def configure(
     redis_options: Mapping[str, Any] | None = None,
     namespace: str | None = None,
     lease_seconds: float | None = None,
+    encryption_keys: str | Sequence[str] | None = None,
 ) -> None:
     """Set what the `FUNCGRAPH_*` variables would. Call it at start-up: a change closes the connections in use.
 
@@ -44,6 +46,7 @@ def configure(
         "redis_options": redis_options,
         "namespace": namespace,
         "lease_seconds": lease_seconds,
+        "encryption_keys": encryption_keys,
     }
     merged = _configured | {name: value for name, value in given.items() if value is not None}
     _build(merged)
@@ -83,4 +86,23 @@ def _build(configured: Mapping[str, Any]) -> Settings:
         seconds = math.nan
     if not 0.1 <= seconds < math.inf:
         raise ValueError(f"The lease {lease!r} is not usable. Set FUNCGRAPH_LEASE_SECONDS to a number, 0.1 or more.")
-    return Settings(setting("redis_url", "") or None, dict(configured.get("redis_options", {})), namespace, seconds)
+    return Settings(
+        setting("redis_url", "") or None,
+        dict(configured.get("redis_options", {})),
+        namespace,
+        seconds,
+        encryption_keys=_keys(setting("encryption_keys", "")),
+    )
+
+
+def _keys(given: object) -> tuple[str, ...]:
+    if isinstance(given, str):
+        given = [key.strip() for key in given.split(",")] if given else []
+    keys = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for number, key in enumerate(keys, 1):
+        if not isinstance(key, str) or not re.fullmatch(r"[0-9a-fA-F]{64}", key):
+            raise ValueError(
+                f"Encryption key number {number} is not 64 hex digits. "
+                "Set FUNCGRAPH_ENCRYPTION_KEYS to keys from `funcgraph keygen`, with commas between them."
+            )
+    return keys

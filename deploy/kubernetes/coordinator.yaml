@@ -19,3 +19,6 @@ spec:
               valueFrom:
                 secretKeyRef: {name: funcgraph, key: redis-password}
             - {name: FUNCGRAPH_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@funcgraph-redis:6379/0"}
+            - name: FUNCGRAPH_ENCRYPTION_KEYS
+              valueFrom:
+                secretKeyRef: {name: funcgraph, key: encryption-keys}

@@ -28,6 +28,9 @@ spec:
               valueFrom:
                 secretKeyRef: {name: funcgraph, key: redis-password}
             - {name: FUNCGRAPH_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@funcgraph-redis:6379/0"}
+            - name: FUNCGRAPH_ENCRYPTION_KEYS
+              valueFrom:
+                secretKeyRef: {name: funcgraph, key: encryption-keys}
             - name: FUNCGRAPH_DASHBOARD_TOKEN
               valueFrom:
                 secretKeyRef: {name: funcgraph, key: dashboard-token}

@@ -1,4 +1,4 @@
-# First: kubectl create secret generic funcgraph \
+# First: kubectl create secret generic funcgraph --from-literal=encryption-keys=$(funcgraph keygen) \
 #   --from-literal=redis-password=$(openssl rand -hex 24) --from-literal=dashboard-token=$(openssl rand -hex 24)
 apiVersion: v1
 kind: Service

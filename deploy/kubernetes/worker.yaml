@@ -23,6 +23,9 @@ spec:
               valueFrom:
                 secretKeyRef: {name: funcgraph, key: redis-password}
             - {name: FUNCGRAPH_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@funcgraph-redis:6379/0"}
+            - name: FUNCGRAPH_ENCRYPTION_KEYS
+              valueFrom:
+                secretKeyRef: {name: funcgraph, key: encryption-keys}
             - {name: FUNCGRAPH_IMPORTS, value: examples.digest}
           # No liveness probe: a worker that is waiting for Redis holds results, and must not be restarted.
           readinessProbe:

@@ -88,7 +88,7 @@ class Consulting:
         partition.subscribe(PolicyAnswered, self._on_answer)
 
     def ask(self, run_id: str, author: str, question: bytes) -> Any:
-        ticket = secrets.token_hex(8)
+        ticket, question = secrets.token_hex(8), self._partition.cipher.seal(question)
         advice = self._tickets[ticket] = async_bridge.Promise()
         try:
             for tries in itertools.count():
@@ -103,7 +103,7 @@ class Consulting:
             self._tickets.pop(ticket, None)
         if not advice.result():
             raise RunCancelledError(f"The body of run {run_id} has ended, so its policies cannot be applied.")
-        answer = codec.loads(advice.result())
+        answer = codec.loads(self._partition.cipher.open(advice.result()))
         if isinstance(answer, BaseException):
             raise answer
         return answer
@@ -113,10 +113,10 @@ class Consulting:
             advice.set_result(answered.answer)
 
     def _on_question(self, asked: PolicyAsked) -> None:
-        run_id, surroundings_id, index, data = unpack(asked.question)
+        run_id, surroundings_id, index, data = unpack(self._partition.cipher.open(asked.question))
 
         def answer(body: Policies) -> None:
-            advice = _advise(body, index, data)
+            advice = self._partition.cipher.seal(_advise(body, index, data))
             self._partition.send(commands.answer_policy(asker=asked.asker, ticket=asked.ticket, answer=advice))
 
         # For a policy given to `with_options`, the question names the call in place of its surroundings.

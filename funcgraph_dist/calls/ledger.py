@@ -58,6 +58,7 @@ class Ledger:
             is_retry=caller.retrying,
             names=registry,
             load=journal.fetch,
+            cipher=journal.cipher,
             on_mismatch=self._choice_on_mismatch,
             message_ids=lambda: caller.message_ids,
             answer_to=self._questions.given_to,
@@ -104,7 +105,7 @@ class Ledger:
         named = {name: self._encoder.encode(value, what) for name, value in kwargs.items()}
         target = Queued(task, function.identity, lane, queueing.cache_request(task, caller, args, kwargs))
         if task.limits:
-            target.lane, target.costs = queueing.apply_limits(task, lane, args, kwargs)
+            target.lane, target.costs = queueing.apply_limits(task, lane, args, kwargs, self._journal.cipher)
         if task.overrides and not lane.is_local:
             target.overrides = task.overrides.encode(caller.author)
         return self._start(Call(function.name, target), "call", function.identity, positional, named)

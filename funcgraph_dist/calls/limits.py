@@ -9,6 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from funcgraph_dist.calls import policies
+from funcgraph_dist.storage.encryption import Cipher
 from funcgraph_dist.storage.redis.lanes import LaneLimit
 from funcgraph_dist.types import Limit
 
@@ -33,14 +34,16 @@ def rule_of(limit: Limit, key: str | None = None) -> LaneLimit:
     return LaneLimit(name, limit.concurrency, limit.rate, limit.rate and policies.milliseconds(limit.per, "per"))
 
 
-def key_of(limit: Limit, task: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+def key_of(limit: Limit, task: str, args: Sequence[Any], kwargs: dict[str, Any], cipher: Cipher) -> str | None:
     """The key as text that is the same in every process, and is short and printable since people are shown it."""
     if limit.key is None:
         return None
     text = _spell(_apply(limit.key, "key", limit, task, args, kwargs), limit)
-    if len(text) <= _LONGEST_KEY and text.isprintable():
+    if len(text) <= _LONGEST_KEY and text.isprintable() and not cipher.has_keys:
         return text
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
+    if cipher.has_keys:  # It comes from the arguments, and may well be a credential.
+        return cipher.keyed_hex(digest)
     return "".join(filter(str.isprintable, text[: _LONGEST_KEY // 2])) + f"...{digest}"
 
 

@@ -30,8 +30,8 @@ class Log:
         def embed(value: Value) -> Any:
             try:
                 if place:
-                    large.extend(filter(None, [value.as_blob()]))
-                    return msgpack.ExtType(STORED, value.payload)
+                    large.extend(filter(None, [value.as_blob(journal.cipher)]))
+                    return msgpack.ExtType(STORED, value.payload(journal.cipher))
                 return msgpack.ExtType(STORED, value.store(journal))
             except SerializationError:
                 if self.stash is None:

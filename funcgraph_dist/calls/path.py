@@ -15,7 +15,7 @@ from funcgraph_dist.replay.history import History
 from funcgraph_dist.replay.matcher import Matcher
 from funcgraph_dist.replay.missed_waits import MissedWaits
 from funcgraph_dist.replay.views import in_order
-from funcgraph_dist.storage.blobs.payloads import payload_of
+from funcgraph_dist.storage.blobs.payloads import bare_payload_of, protected
 from funcgraph_dist.storage.journal import fields, records
 from funcgraph_dist.storage.journal.journal import Journal
 from funcgraph_dist.storage.journal.records import Kind, Record, Spec
@@ -89,9 +89,13 @@ class Path:
     def _describe(
         self, kind: Kind, identity: str, args: list[bytes], kwargs: dict[str, bytes], branch: LiveBranch
     ) -> Spec:
-        positional = [payload_of(data) for data in args]
-        named = {name: payload_of(data) for name, data in kwargs.items()}
-        digest = hashlib.sha256(records.pack([positional, sorted(named.items())])).digest()[:16]
+        positional = [bare_payload_of(data) for data in args]
+        named = {name: bare_payload_of(data) for name, data in kwargs.items()}
+        digest = hashlib.sha256(records.pack([positional, sorted(named.items())])).digest()[: records.BARE_DIGEST]
+        if (cipher := self._journal.cipher).has_keys:
+            digest = records.keyed_digest(digest, cipher)
+            positional = [protected(each, cipher) for each in positional]
+            named = {name: protected(each, cipher) for name, each in named.items()}
         return Spec(
             kind,
             identity,

@@ -48,14 +48,14 @@ class Questions:
             except ValueError as error:
                 # The question is asked again, and whoever gave this answer gets the error.
                 self._journal.delete(fields.answer(id))
-                refusal = codec.dumps_error(error)
+                refusal = self._journal.cipher.seal(codec.dumps_error(error))
             else:
                 if id not in self._used:
                     self._unmarked.append(id)
                     self.has_new_answer = True
                 return answer
         published = encode(adapter.json_schema() if adapter else schema, "the response_schema of an interrupt")
-        raise Paused([Question(id, value, published, refusal)])
+        raise Paused([Question(id, value, self._journal.cipher.seal(published), refusal)])
 
     def mark_used(self) -> None:
         """A `ReplayError` takes back only the answers that nobody has acted on."""

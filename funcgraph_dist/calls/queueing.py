@@ -10,6 +10,8 @@ from funcgraph_dist.calls.caller import Caller
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.overrides import Overrides
 from funcgraph_dist.errors import UnknownTaskError
+from funcgraph_dist.storage import cache
+from funcgraph_dist.storage.encryption import Cipher
 from funcgraph_dist.storage.redis.commands import CacheRequest
 from funcgraph_dist.storage.redis.lanes import Lane, LaneLimit, SlotKind
 from funcgraph_dist.types import Batch, CachePolicy, Limit, to_seconds
@@ -62,12 +64,12 @@ def prepare_lane(task: TaskOptions, caller: Caller) -> Lane:
 
 
 def apply_limits(
-    task: TaskOptions, lane: Lane, args: Sequence[Any], kwargs: dict[str, Any]
+    task: TaskOptions, lane: Lane, args: Sequence[Any], kwargs: dict[str, Any], cipher: Cipher
 ) -> tuple[Lane, Sequence[int]]:
     """The lane for this call's keys, and its cost under each of that lane's limits unless all are 1."""
     name, count = task.function.name, len(task.limits)
     if any(limit.key for limit in task.limits):
-        keyed = (limits.rule_of(limit, limits.key_of(limit, name, args, kwargs)) for limit in task.limits)
+        keyed = (limits.rule_of(limit, limits.key_of(limit, name, args, kwargs, cipher)) for limit in task.limits)
         lane = replace(lane, limits=(*keyed, *lane.limits[count:]))
     if not any(limit.cost for limit in task.limits):
         return lane, ()
@@ -87,10 +89,12 @@ def cache_request(
     if policy.key_func:
         # A key_func can give a call its ancestor's key, as in a crawl of pages that link to each other. Waiting for
         # that one would never end, and no such circle can form among calls of one depth.
-        return CacheRequest(key_space, entry, ttl, depth=author.depth)
-    if _runs_here(task, author):
-        return CacheRequest(key_space, entry, ttl, digests=surroundings.digests_here(author.journal))
-    return CacheRequest(key_space, entry, ttl, digests=surroundings.digests_for_workers())
+        request = CacheRequest(key_space, entry, ttl, depth=author.depth)
+    elif _runs_here(task, author):
+        request = CacheRequest(key_space, entry, ttl, digests=surroundings.digests_here(author.journal))
+    else:
+        request = CacheRequest(key_space, entry, ttl, digests=surroundings.digests_for_workers(author.journal))
+    return cache.keyed(request, author.journal.cipher)
 
 
 def _runs_here(task: TaskOptions, author: Author) -> bool:

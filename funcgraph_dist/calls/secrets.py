@@ -14,8 +14,9 @@ from funcgraph_dist.types import CONF, Config
 class Unavailable:
     """Stands in for such an entry, and fails at any use."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, flat: list[Any] | None = None) -> None:
         self._reason = reason
+        self._flat = flat  # An entry whose class this process lacks can still be handed on to one that has it.
 
     def fail(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise SerializationError(f"{self._reason} Create it inside the task, or use @task(local=True).")
@@ -54,8 +55,8 @@ def _fields(value: Any) -> dict[Any, Any] | None:
 def _flatten(value: Any, where: str, *, split: int = 0, depth: int = 0) -> list[Any]:
     """["whole" or "secret", bytes], ["missing", why], or ["parts", a hollow copy, [[a key, flattened], ...]]."""
     if isinstance(value, Unavailable):
-        return ["missing", value._reason]
-    # A secret is sent only here, and never in arguments or results, which are kept and shown.
+        return value._flat or ["missing", value._reason]
+    # Without keys, a secret is sent only here, and never in arguments or results, which are kept and shown.
     if type(value) is loaded("pydantic.types", "SecretStr"):
         return ["secret", codec.dumps(value.get_secret_value())]
     fields = _fields(value) if depth < 3 else None
@@ -82,20 +83,20 @@ def _fill(target: Any, fields: dict[Any, Any]) -> Any:
     return target
 
 
-def _rebuild(flat: list[Any]) -> Any:
+def rebuild(flat: list[Any]) -> Any:
     if flat[0] == "missing":
         return Unavailable(flat[1])
     try:
         value = codec.loads(flat[1])
     except SerializationError as error:
-        return Unavailable(f"Part of the config or context cannot be read on this worker: {error}")
+        return Unavailable(f"Part of the config or context cannot be read on this worker: {error}", flat)
     if flat[0] == "whole":
         return value
     if flat[0] == "secret":
         from pydantic import SecretStr
 
         return SecretStr(value)
-    fields = {codec.loads(key): _rebuild(part) for key, part in flat[2]}
+    fields = {codec.loads(key): rebuild(part) for key, part in flat[2]}
     if not isinstance(value, dict):
         return _fill(value, fields)
     return Guarded(fields) if any(isinstance(each, Unavailable) for each in fields.values()) else fields
@@ -110,7 +111,7 @@ def seal(config: Config, context: Any) -> bytes:
 
 def unseal(data: bytes) -> tuple[Config, Any]:
     config, context = unpack(data)
-    return _rebuild(config), _rebuild(context)
+    return rebuild(config), rebuild(context)
 
 
 def split(data: bytes) -> tuple[dict[str, dict[Any, list[Any]]], list[Any] | None]:

@@ -62,23 +62,25 @@ class Surroundings:
         self.put_secrets(journal)
         journal.put(fields.surroundings(self.id), pack(shared))
 
-    def digests_for_workers(self) -> dict[str, str]:
+    def digests_for_workers(self, journal: Journal) -> dict[str, str]:
         """The surroundings as a worker gets them, for a cache request."""
         if self.digests is None:
             self.sealed = self.sealed or secrets.seal(self.config, self.context)
-            self.digests = reads.digests(self.sealed, self._previous_payload())
+            self.digests = reads.digests(self.sealed, self._previous_payload(journal))
         return self.digests
 
     def digests_here(self, journal: Journal) -> dict[str, str]:
         """The surroundings as code in this process sees them now."""
-        return reads.digests(secrets.seal(self.config, self.context), self._previous_payload(), salt=journal.fence)
+        return reads.digests(
+            secrets.seal(self.config, self.context), self._previous_payload(journal), salt=journal.fence
+        )
 
-    def _previous_payload(self) -> bytes | None:
-        return self.previous.payload if self.previous and self.checkpointed else None
+    def _previous_payload(self, journal: Journal) -> bytes | None:
+        return self.previous.payload(journal.cipher) if self.previous and self.checkpointed else None
 
     def put_secrets(self, journal: Journal) -> None:
         if self.sealed:
-            journal.write(commands.put_secret(field=self.id, value=self.sealed))
+            journal.write(commands.put_secret(field=self.id, value=journal.cipher.seal(self.sealed)))
 
 
 class SurroundingsCache:
@@ -151,7 +153,7 @@ def _read_secrets(journal: Journal, surroundings_id: str) -> bytes | None:
         if not run or run["status"] != "running" or time.monotonic() > deadline:
             break
         async_bridge.pause(0.01)
-    return sealed
+    return sealed and journal.cipher.open(sealed, "The context")
 
 
 def _store(description: Any) -> Any:

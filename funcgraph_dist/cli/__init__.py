@@ -2,7 +2,7 @@
 
 import click
 
-from funcgraph_dist.cli import acting, doctor, listing, running, serving, showing
+from funcgraph_dist.cli import acting, doctor, keygen, listing, running, serving, showing
 from funcgraph_dist.cli.terminal import Commands
 
 
@@ -26,6 +26,7 @@ for _command in (
     acting.delete,
     listing.workers,
     doctor.doctor,
+    keygen.keygen,
     serving.dev,
     serving.dashboard,
 ):

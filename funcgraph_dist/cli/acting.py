@@ -53,7 +53,7 @@ def resume(
 ) -> None:
     """Answer a paused run's question, and hand the run to workers. ANSWER is JSON or @file.
 
-    Context and config are deleted when a run stops, so pass again those that it was given. `show` names them.
+    Without encryption keys, context and config are deleted when a run stops. `show` names those to pass again.
     """
     if as_text and not isinstance(answer, str):
         raise ValueError("--text was given, but ANSWER is not a JSON string. Leave --text out.")
@@ -79,7 +79,7 @@ def resume(
 def retry(thread: str, context: Any, config: Config, without: tuple[str, ...], wait: bool, as_json: bool) -> None:
     """Have workers carry on a failed, abandoned or cancelled run. Calls that are done do not run again.
 
-    Context and config are deleted when a run stops, so pass again those that it was given. `show` names them.
+    Without encryption keys, context and config are deleted when a run stops. `show` names those to pass again.
     """
     reader = Reader()
     record = find_run(reader, thread)

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from funcgraph_dist import settings
 from funcgraph_dist.codec import wire
 from funcgraph_dist.codec.names import loaded
 from funcgraph_dist.codec.wire import Split, Tag, expect
@@ -146,6 +147,21 @@ def _build_url(kind: str, text: str) -> Any:
     return cls(expect(text, str))
 
 
+def _split_secret(value: Any) -> list[Any]:
+    if not settings.current().encryption_keys:
+        raise SerializationError(
+            "Cannot encode a SecretStr, which would be stored as plain text. Pass it in the context or the config, "
+            "or set FUNCGRAPH_ENCRYPTION_KEYS."
+        )
+    return [wire.SECRET, expect(value.get_secret_value(), str)]
+
+
+def _build_secret(text: str) -> Any:
+    from pydantic import SecretStr
+
+    return SecretStr(expect(text, str))
+
+
 SPLITS: dict[type, Split] = {
     dict: lambda value: _split_pairs(wire.PAIRS, value),
     tuple: lambda value: [wire.TUPLE, *value],
@@ -176,6 +192,7 @@ NAMED_SPLITS: dict[tuple[str, str], Split] = {
     # The case of the exponent's letter depends on the thread's decimal context.
     ("decimal", "Decimal"): lambda value: [wire.DECIMAL, str(value).replace("e", "E")],
     ("fractions", "Fraction"): lambda value: [wire.FRACTION, value.numerator, value.denominator],
+    ("pydantic.types", "SecretStr"): _split_secret,
     ("uuid", "UUID"): lambda value: [wire.UUID, value.bytes],
     **{("pathlib", name): lambda value: [wire.PATH, type(value).__name__, str(value)] for name in _PATHS},
     **{("pydantic.networks", name): partial(_split_url, name) for name in _URLS},
@@ -209,6 +226,7 @@ BUILDS: dict[Tag, Callable[..., Any]] = {
     wire.UUID: _build_uuid,
     wire.PATH: _build_path,
     wire.URL: _build_url,
+    wire.SECRET: _build_secret,
     wire.REPR: lambda text: Repr(expect(text, str)),
 }
 

@@ -14,6 +14,12 @@ _SHORT_BYTES = 64
 _MAX_INT_BITS = 2000  # Python may refuse to print an int of more than 640 digits.
 
 
+class Masked(str):
+    """The view of a secret. It prints as stars, and has a digest by which replay tells one secret from another."""
+
+    digest: str
+
+
 def plain(data: bytes) -> Any:
     """Show encoded bytes as dicts with str keys, lists, strs, ints, finite floats, bools and None."""
     try:
@@ -48,6 +54,14 @@ def _binary(name: str, data: bytes) -> dict[str, Any]:
         return {"__class__": name, "value": repr(data)}
     digest = binascii.b2a_base64(hashlib.sha256(data).digest(), newline=False).decode()
     return {"__class__": name, "size": len(data), "sha256_base64": digest}
+
+
+def _secret(text: str) -> Masked:
+    import hashlib
+
+    masked = Masked("**********")
+    masked.digest = hashlib.sha256(expect(text, str).encode(errors="surrogatepass")).hexdigest()
+    return masked
 
 
 def _int(data: bytes) -> Any:
@@ -133,6 +147,7 @@ _VIEWS: dict[Tag, Any] = {
     wire.UUID: lambda data: str(standard.BUILDS[wire.UUID](data)),
     wire.PATH: lambda kind, text: {"__class__": f"pathlib.{_text(kind)}", "value": _text(text)},
     wire.URL: lambda kind, text: _text(text),
+    wire.SECRET: _secret,
     wire.ARRAY: _named("numpy.ndarray", "dtype", "shape", "data"),
     wire.SCALAR: _named("numpy.generic", "value"),
     wire.ENUM: lambda ref, key: {**_object(ref), "member": view(key)},

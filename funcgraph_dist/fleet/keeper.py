@@ -69,7 +69,7 @@ class Keeper:
 
 def describe(settings: Settings) -> str:
     try:
-        return json.dumps(vars(settings), default=os.fspath)
+        return json.dumps(vars(settings) | {"encryption_keys": ()}, default=os.fspath)
     except TypeError:
         raise ValueError(
             "A worker shares its redis_options with the process that renews its lease, so they cannot hold objects. "

@@ -168,9 +168,8 @@ class InnerGraph:
 
     def _question(self, interrupt: Any) -> Question:
         value = self._journal.stow(encode(interrupt.value, f"a question of '{self._graph_name}'"))
-        return Question(
-            self._question_id(interrupt.id), value, codec.dumps(getattr(interrupt, "response_schema", None))
-        )
+        schema = self._journal.cipher.seal(codec.dumps(getattr(interrupt, "response_schema", None)))
+        return Question(self._question_id(interrupt.id), value, schema)
 
 
 def _own_entries(graph: Pregel[Any], config: RunnableConfig) -> dict[str, Any]:

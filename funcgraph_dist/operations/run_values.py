@@ -1,5 +1,6 @@
 """Adding values, errors and earlier attempts to a `RunView`. Values are as `codec.plain` shows them."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from funcgraph_dist import codec
 from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.operations.run_view import WITH_RESULT, Attempt, Call, RunView
+from funcgraph_dist.runs.given import needs
 from funcgraph_dist.storage.blobs import pieces
 from funcgraph_dist.storage.blobs.payloads import is_reference
 from funcgraph_dist.storage.blobs.reading import assemble
+from funcgraph_dist.storage.encryption import MissingKeyError
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import ONLY_CHANNEL, Outcome, fault_error, pending_questions, question_id
 from funcgraph_dist.storage.redis.reader import Reader
@@ -24,7 +27,8 @@ def add_outcome(reader: Reader, run: RunView, largest: int = LARGEST) -> None:
     data, given = reader.fields(reader.keys("journal", run.id), [fields.OUTCOME, fields.GIVEN])
     outcome = Outcome.unpack(data)
     if given and run.status not in (*ACTIVE, "done"):
-        run.needs = json.loads(given)["names"]
+        with contextlib.suppress(SerializationError, MissingKeyError):  # Each value that is shown says what is wrong.
+            run.needs = needs(reader.cipher().open(given), run.record)
     pending = pending_questions(run.record)
     run.questions = [
         {
@@ -83,20 +87,24 @@ def _add_earlier_attempts(reader: Reader, run: RunView, calls: Sequence[Call]) -
 
 
 def _value(reader: Reader, run: RunView, payload: bytes | None, largest: int) -> Any:
-    if payload and is_reference(payload):
+    try:
+        return _read_value(reader, run, payload, largest) if payload else None
+    except (SerializationError, MissingKeyError) as error:  # One bad value must not hide the rest of the run.
+        return {"__class__": "UnreadableValue", "message": str(error)}
+
+
+def _read_value(reader: Reader, run: RunView, payload: bytes, largest: int) -> Any:
+    if is_reference(payload):
         key = reader.keys("blobs", run.record["thread"])
         (size,) = reader.ask(["HSTRLEN", key, payload])
         root = reader.ask(["HGET", key, payload])[0] if size <= largest else None
         if (size := pieces.size_of(root) if root else size) > largest:
             return {"__class__": "LargeValue", "bytes": size}
-        if not (found := root and assemble(reader.ask, key, payload, root)):
+        if not (found := root and assemble(reader.ask, key, payload, root, reader.cipher())):
             return {"__class__": "LostValue"}
         if len(payload := found[0]) > largest:
             return {"__class__": "LargeValue", "bytes": len(payload)}
-    try:
-        return codec.plain(payload) if payload else None
-    except SerializationError as error:  # One bad value must not hide the rest of the run.
-        return {"__class__": "UnreadableValue", "message": str(error)}
+    return codec.plain(reader.cipher().open(payload))
 
 
 def _fault(fault: str, task: str) -> Any:

@@ -36,12 +36,12 @@ class Checkpoint:
 
     def pack(self, journal: Journal) -> bytes:
         plain = (self.next, self.step, self.source, self.id, self.parent, self.run, self.created_at)
-        return pack([store_all(self.values, journal), *plain, codec.dumps(self.metadata)])
+        return pack([store_all(self.values, journal), *plain, journal.cipher.seal(codec.dumps(self.metadata))])
 
     @classmethod
     def unpack(cls, journal: Journal, data: bytes) -> Self:
         payloads, *rest = unpack(data)
-        rest[-1] = codec.loads(rest[-1])
+        rest[-1] = codec.loads(journal.cipher.open(rest[-1], "A checkpoint"))
         return cls(stored_all(payloads, journal), *rest)
 
 

@@ -15,6 +15,7 @@ from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.pregel.checkpoint import store_all, stored_all
 from funcgraph_dist.pregel.graph_run import GraphRun
 from funcgraph_dist.pregel.nodes import names, select, unwrap
+from funcgraph_dist.storage import cache
 from funcgraph_dist.storage.blobs.payloads import encode
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import Outcome, pack
@@ -122,7 +123,7 @@ class NodeRun:
         if surroundings.cache_policy.key_func is None:
             author.reads = author.reads or Reads(journal)
             digests = surroundings.digests_here(journal)
-        request = CacheRequest(surroundings.cache_space, entry, ttl, digests=digests)
+        request = cache.keyed(CacheRequest(surroundings.cache_space, entry, ttl, digests=digests), journal.cipher)
         if hit := journal.ask(commands.cache_get(request=request)):
             author.note_reads(hit.reads)
             return {name: Value(item, what) for name, item in journal.load(hit.payload, what).items()}, True

@@ -15,6 +15,7 @@ from funcgraph_dist.pregel.definition import Graph
 from funcgraph_dist.pregel.execution import NodeRun
 from funcgraph_dist.pregel.graph_run import GraphRun
 from funcgraph_dist.pregel.nodes import Selected, names, select
+from funcgraph_dist.storage.blobs.payloads import INLINE_BYTES
 from funcgraph_dist.storage.journal import fields
 from funcgraph_dist.storage.journal.records import pack
 from funcgraph_dist.storage.journal.value import Value
@@ -161,7 +162,7 @@ class Supersteps(GraphRun):
             "config": point(checkpoint.id),
             "parent_config": point(checkpoint.parent) if checkpoint.parent else None,
             "values": values,
-            "metadata": checkpoint.full_metadata(),
+            "metadata": Value(checkpoint.full_metadata(), "the metadata", INLINE_BYTES),
             "next": checkpoint.next,
             "tasks": [
                 {"id": f"{checkpoint.run}-{scope}", "name": name, "interrupts": (), "state": None}

@@ -10,6 +10,7 @@ alone do not either, since a call may be repeated. So a call takes the first of 
 Failing those it is new, unless its branch made a different call at that position. That is for `mismatches.py`.
 """
 
+import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -21,7 +22,8 @@ from funcgraph_dist.replay.message_ids import MessageIds
 from funcgraph_dist.replay.mismatches import Choice, Mismatches
 from funcgraph_dist.replay.twins import Rivals, Twins
 from funcgraph_dist.replay.views import Alike, Views
-from funcgraph_dist.storage.journal.records import Record, Spec
+from funcgraph_dist.storage.encryption import NO_KEYS, Cipher
+from funcgraph_dist.storage.journal.records import Record, Spec, keyed_digest
 
 Pile = list[Record]  # The earliest record is on top, which is the end of the list.
 _MayOwn = Callable[[Record], bool]
@@ -60,6 +62,7 @@ class Matcher:
         message_ids: Callable[[], MessageIds],
         answer_to: Callable[[str], bytes | None],
         has_made_calls: Callable[[str], bool],
+        cipher: Cipher = NO_KEYS,
     ) -> None:
         self.unmatched = {record.name: record for record in past if record.spec.kind != "note"}
         # The caller has records, and has made no new call yet.
@@ -69,6 +72,8 @@ class Matcher:
         self._history = history
         self._is_async = is_async
         self._names = names
+        self._load = load
+        self._cipher = cipher
         self._message_ids = message_ids
         self._answer_to = answer_to
         self._has_made_calls = has_made_calls
@@ -172,8 +177,9 @@ class Matcher:
                 self._by_position[task, spec.position, owner].append(record)
             self._by_position[task, _ANY_POSITION, owners[0]].append(record)
             for digest in (spec.digest, *aliases.get(record.name, ())):
+                keyed = keyed_digest(digest, self._cipher)
                 for owner_or_any in (None, *owners):
-                    self._by_digest[task, digest, owner_or_any].append(record)
+                    self._by_digest[task, keyed, owner_or_any].append(record)
 
     def _learn_names(self) -> None:
         """A closure, and so its aliases, may be declared by the very caller that is being replayed."""
@@ -253,8 +259,13 @@ class Matcher:
 
     def _outcome_of(self, record: Record) -> Hashable:
         if record.spec.kind == "question":
-            return self._answer_to(record.name)
-        return record.outcome if record.state.get("status") == "done" else record.name
+            payload = self._answer_to(record.name)
+        elif record.state.get("status") == "done":
+            payload = record.outcome
+        else:
+            return record.name
+        # Equal values have different payloads if the keys changed between them.
+        return hashlib.sha256(self._load(payload)).digest() if payload and self._cipher.has_keys else payload
 
     def _refuse_renamed(self, spec: Spec, values: list[bytes], branch: Branch) -> None:
         """A new call may be an old one under a new name, and would then do its work a second time."""

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Protocol
 
+from funcgraph_dist.codec.view import Masked
+
 _UUID = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -59,6 +61,6 @@ def split(view: object) -> tuple[str, list[str]]:
         if isinstance(part, str) and _UUID.fullmatch(part):
             uuids.append(part)
             return "*"
-        return repr(part)
+        return part.digest if isinstance(part, Masked) else repr(part)
 
     return text(view), uuids

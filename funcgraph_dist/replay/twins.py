@@ -5,7 +5,7 @@ record that no other branch could own. Until then it may take a record only if t
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 
 from funcgraph_dist.replay.branch import Branch, place_of
 from funcgraph_dist.storage.journal.records import Record
@@ -22,12 +22,12 @@ class Twins:
         self._known: set[int] = set()
         self._unknown: dict[int, Branch] = {}  # The key is the number that each has taken for now.
 
-    def rivals(self, branch: Branch, call: Hashable, records: Iterable[Record]) -> Rivals:
+    def rivals(self, branch: Branch, call: Hashable, records: Collection[Record]) -> Rivals:
         """Of the records that equal this call, those that could be this branch's."""
         if (groups := self._groups.get(call)) is None:
             groups = self._groups[call] = defaultdict(lambda: defaultdict(set))
             for record in records:
-                spec, outcome = record.spec, self._outcome_of(record)
+                spec, outcome = record.spec, self._outcome_of(record) if len(records) > 1 else None
                 for origin in (spec.origin, None):
                     for place in (self._places.get(spec.branch, ""), None):
                         groups[spec.position, origin, place][outcome].add(spec.branch)

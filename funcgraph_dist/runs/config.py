@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
 
+from funcgraph_dist.storage.encryption import Cipher
 from funcgraph_dist.types import CONF, Config, check_count
 
 WITHOUT = "resume_without"
@@ -42,10 +43,12 @@ def merge(*configs: Mapping[str, Any] | None) -> Config:
     return merged
 
 
-def tenant_of(config: Config) -> str | None:
+def tenant_of(config: Config, cipher: Cipher) -> str | None:
     """The word under which runs with this `fairness_key` take their turns."""
     key = config[CONF].get("fairness_key")
-    return None if key is None else "~" + hashlib.sha256(str(key).encode(errors="surrogatepass")).hexdigest()[:20]
+    if key is None:
+        return None
+    return "~" + cipher.keyed(hashlib.sha256(str(key).encode(errors="surrogatepass")).digest()[:10]).hex()
 
 
 def for_tasks(config: Config) -> Config:

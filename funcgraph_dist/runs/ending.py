@@ -38,7 +38,11 @@ class Result(NamedTuple):
 
 def interrupts_of(journal: Journal, questions: Collection[Question]) -> tuple[Interrupt, ...]:
     return tuple(
-        Interrupt(journal.load(each.value, "the question of an interrupt"), each.id, codec.loads(each.schema))
+        Interrupt(
+            journal.load(each.value, "the question of an interrupt"),
+            each.id,
+            journal.load(each.schema, "its response_schema"),
+        )
         for each in questions
     )
 

@@ -4,12 +4,14 @@ Its finished tasks do not run again, so their chunks are given from the record. 
 may differ. So each old one only marks a place: what followed it is held back until the body has got that far again.
 """
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable, Sequence
 
 import msgpack
 
 from funcgraph_dist.storage.journal.events import Event
+from funcgraph_dist.storage.journal.journal import Journal
 
 WRITTEN = ("custom", "messages")
 MARK = "mark"  # An event of this kind stands where a body's chunk was.
@@ -19,6 +21,14 @@ def place_of(event: Event) -> tuple[tuple[str, ...], str, int]:
     """A written chunk's namespace, its writer, and its number among the writer's."""
     ns, _, writer, number = msgpack.unpackb(event.payload, unicode_errors="surrogatepass")
     return tuple(ns), writer, number
+
+
+def identity_of(event: Event, journal: Journal) -> bytes:
+    """What a written chunk shares with its repeat. Their payloads differ if the keys changed between the two."""
+    if event.kind not in WRITTEN or not journal.cipher.has_keys:
+        return event.payload
+    _, value, *_ = msgpack.unpackb(event.payload, unicode_errors="surrogatepass")
+    return hashlib.sha256(repr(place_of(event)).encode() + journal.fetch(value.data)).digest()
 
 
 class Held:

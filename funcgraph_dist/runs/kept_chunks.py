@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.runs import streams
-from funcgraph_dist.runs.held import MARK, WRITTEN, Held, place_of
+from funcgraph_dist.runs.held import MARK, WRITTEN, Held, identity_of, place_of
 from funcgraph_dist.storage.journal import events, fields, records
 from funcgraph_dist.storage.journal.events import Event
 from funcgraph_dist.storage.journal.journal import Journal
@@ -57,7 +57,7 @@ class KeptChunks:
         return self._release(self._held.rest())
 
     def _mark_given(self, page: list[Event]) -> None:
-        self._given.update(event.payload for event in page if event.kind in WRITTEN)
+        self._given.update(identity_of(event, self._journal) for event in page if event.kind in WRITTEN)
 
     def set_aside(self) -> None:
         """Begin the kept pages again. What the last try left is given from `Held`, as the body catches up."""
@@ -117,7 +117,8 @@ class KeptChunks:
     def _shown(self, chunks: streams.Chunks, page: list[Event]) -> list[tuple[Event, list[Chunk]]]:
         """The events that give the caller something new, each with its chunks."""
         made: dict[int, list[Chunk]] = {}
-        for chunk in chunks.of([event for event in page if event.payload not in self._given]):
+        new = [event for event in page if not self._given or identity_of(event, self._journal) not in self._given]
+        for chunk in chunks.of(new):
             made.setdefault(streams.position_of(chunk.cursor, self._journal.run_id)[0], []).append(chunk)
         return [(event, made[event.number]) for event in page if event.number in made]
 

@@ -133,7 +133,7 @@ class Leg(Author):
             base=plan.base,
             unanswered=plan.unanswered,
             idempotency_key=idempotency_key,
-            tenant=tenant_of(plan.given.config) if plan.given else None,
+            tenant=tenant_of(plan.given.config, journal.cipher) if plan.given else None,
         )
         with journal.gathering() as writes:
             self._write_plan()
@@ -162,9 +162,7 @@ class Leg(Author):
         if self._thread and plan.source:
             writes = None if plan.writes is None else checkpoints.store_all(plan.writes, journal)
             journal.put(fields.PROGRESS, records.pack([plan.source, writes]))
-        if self._thread and plan.given and (record := plan.given.record()):
-            journal.put(fields.GIVEN, record)
-        elif plan.given and not plan.source:
-            journal.delete(fields.GIVEN)
+        if self._thread and plan.given:
+            plan.given.write(journal, is_new_run=bool(plan.source))
         for id, answer in plan.answers.items():
             journal.put(fields.answer(id), journal.stow(answer))

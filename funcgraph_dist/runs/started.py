@@ -34,8 +34,9 @@ def start(thread: Thread, plan: Plan, *, flow: str, is_async: bool, idempotency_
     facts = {"answered": list(plan.answers), "is_new": not plan.is_resume}
     spec = Spec("run", flow, extra=facts | hooks.call_extra())
     lane = Lane("async" if is_async else "sync", DEFAULT_QUEUE, flow, depth=0)
+    sealed = thread.partition.cipher.seal(secrets.seal(plan.given.config, plan.given.context))
     hand_over = [
-        commands.put_secret(field=_SECRETS, value=secrets.seal(plan.given.config, plan.given.context)),
+        commands.put_secret(field=_SECRETS, value=sealed),
         commands.hand_over(spec=records.pack(spec), lane=lane),
     ]
     if thread.partition.settings.embedded:
@@ -56,7 +57,7 @@ def coordinate(graph: Graph, job: Job) -> Any:
         if record is None or sealed is None:
             raise stop_error("gone", journal.run_id)
         count, base = Thread(journal.partition, journal.thread).get(["count", record.get("base", "none")])
-        config, context = secrets.unseal(sealed)
+        config, context = secrets.unseal(journal.cipher.open(sealed, "The context"))
         steps = Supersteps.of(graph, job, merge(graph.config, config), context, Log())
         steps.count = int(count or 0)
         if base:

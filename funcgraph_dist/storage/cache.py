@@ -2,12 +2,16 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 from funcgraph_dist import async_bridge
+from funcgraph_dist.storage.encryption import Cipher
 from funcgraph_dist.storage.key_spaces import InKeySpace
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.partition import Partition
+
+_PREFIX = 16
 
 
 def entry_name(owner: str, key: bytes) -> str:
@@ -16,7 +20,16 @@ def entry_name(owner: str, key: bytes) -> str:
 
 
 def _prefix(owner: str) -> str:
-    return hashlib.sha256(owner.encode()).hexdigest()[:16]
+    return hashlib.sha256(owner.encode()).hexdigest()[:_PREFIX]
+
+
+def keyed(request: commands.CacheRequest, cipher: Cipher) -> commands.CacheRequest:
+    """The request as it may leave the process. Its digests are of arguments, context and config."""
+    if not cipher.has_keys:
+        return request
+    entry = request.entry[:_PREFIX] + cipher.keyed_hex(request.entry[_PREFIX:]) + "k"
+    digests = request.digests and {name: cipher.keyed_hex(digest) for name, digest in request.digests.items()}
+    return replace(request, entry=entry, digests=digests)
 
 
 class RedisCache(InKeySpace):

@@ -82,6 +82,7 @@ class GraphThread:
         self._partition, self._key = partition, key
         self._hash, self._index = partition.keys("graph", key), partition.keys("graph_index", key)
         self._blobs = Blobs(partition, f"graph {key}")
+        self._cipher = partition.cipher
         self.id = thread_id_of(key)
 
     # Reading
@@ -91,7 +92,7 @@ class GraphThread:
         return found
 
     def _records(self, names: Sequence[str]) -> list[Record]:
-        return [Record(*codec.loads(each)) for each in self._get(names) if each]
+        return [Record(*codec.loads(self._cipher.open(each))) for each in self._get(names) if each]
 
     def record(self, ns: str, id: str | None) -> Record | None:
         """That checkpoint, or without an id the latest."""
@@ -123,12 +124,15 @@ class GraphThread:
         found = self._partition.read(*(("ZRANGEBYLEX", self._index, f"[{under} ", f"({under}!") for under in unders))
         return [[name.decode() for name in names] for names in found]
 
+    def _fetch(self, payload: bytes) -> bytes | None:
+        return self._blobs.fetch(payload) if is_reference(payload) else self._cipher.open(payload)
+
     def load(self, records: Sequence[Record], values: Collection[str]) -> tuple[list[list[Write]], list[bytes]] | None:
         """The writes of each checkpoint, and the named values. None if a checkpoint has been deleted meanwhile."""
         writes = self._write_names(records)
         # One command, so that a checkpoint is seen whole or not at all.
         names = [*(name_of("c", each.ns, each.id) for each in records), *values, *(n for ns in writes for n in ns)]
-        stored = (self._blobs.fetch(each) if each and is_reference(each) else each for each in self._get(names))
+        stored = (each and self._fetch(each) for each in self._get(names))
         found = {name: each for name, each in zip(names, stored, strict=True) if each}
         if len(found) < len(set(names)) and not all(self._get(names[: len(records)])):
             return None
@@ -156,8 +160,8 @@ class GraphThread:
         """`make` is given the function that turns a value into what is sent for it."""
 
         def send_as(data: bytes) -> bytes:
-            payload = payload_of(data, _INLINE_BYTES)
-            return data if payload is data else self._blobs.upload(payload, data, in_full=in_full)
+            payload = data and payload_of(data, self._cipher, _INLINE_BYTES)
+            return self._blobs.upload(payload, data, in_full=in_full) if is_reference(payload) else payload
 
         command = make(send_as)
         command.in_full = lambda: self._command(make, in_full=True)
@@ -177,7 +181,7 @@ class GraphThread:
                 ns=name_of(record.ns),
                 checkpoint_id=name_of(record.id),
                 run=name_of(record.run),
-                record=codec.dumps(list(record)),
+                record=self._cipher.seal(codec.dumps(list(record))),
                 values={name: send_as(values.get(channel, b"")) for channel, name in record.values.items()},
             )
 

@@ -14,7 +14,11 @@ import yaml
 
 from tests.harness import ROOT, Process, free_port, wait_for
 
-SECRETS = {"REDIS_PASSWORD": "compose0password", "DASHBOARD_TOKEN": "0123456789abcdef0123"}
+SECRETS = {
+    "REDIS_PASSWORD": "compose0password",
+    "DASHBOARD_TOKEN": "0123456789abcdef0123",
+    "ENCRYPTION_KEYS": "ab" * 32,
+}
 MANIFESTS = ROOT / "deploy" / "kubernetes"
 
 
@@ -62,6 +66,7 @@ def test_the_compose_files_commands_run_the_example_and_stop_cleanly():
         with pytest.raises(redis.AuthenticationError):
             redis.Redis("127.0.0.1", port, protocol=2).ping()
         info = redis.Redis("127.0.0.1", port, password=SECRETS["REDIS_PASSWORD"]).info()
+        assert redis.Redis("127.0.0.1", port, password=SECRETS["REDIS_PASSWORD"]).exists("{funcgraph}:digest_key")
         assert (info["aof_enabled"], info["maxmemory_policy"]) == (1, "noeviction")
         assert [process.terminate() for process in others.values()] == [0, 0]
         wait_for(lambda: not is_healthy(services["worker"]))
@@ -85,7 +90,7 @@ def test_docker_compose_accepts_the_file_and_insists_on_a_password(tmp_path):
     accepted = config(SECRETS)
     assert accepted.returncode == 0, accepted.stderr
     assert set(yaml.safe_load(accepted.stdout)["services"]) == {"redis", "worker", "dashboard", "coordinator"}
-    refused = config({"DASHBOARD_TOKEN": SECRETS["DASHBOARD_TOKEN"]})
+    refused = config(SECRETS | {"REDIS_PASSWORD": ""})
     assert refused.returncode != 0
     assert "REDIS_PASSWORD" in refused.stderr
 

@@ -31,9 +31,9 @@ class Blobs:
         recent, owner = recent_in(self._partition), self._owner
         if not in_full and recent.values.get(owner, reference):
             return reference
-        tree = pieces.cut(data)
+        tree = pieces.cut(data, self._partition.cipher)
         known = {digest for digest in tree.parts if not in_full and recent.parts.get(owner, digest)}
-        recorder = pieces.Recorder(tree)
+        recorder = pieces.Recorder(tree, self._partition.cipher)
         upload = [reference, *pieces.with_length(recorder.record(tree.root, len(data)))]
         for digest, part in tree.parts.items():
             if digest not in known:
@@ -59,7 +59,9 @@ class Blobs:
         partition, owner = self._partition, self._owner
         key, parts = partition.keys("blobs", owner), recent_in(partition).parts
         (root,) = partition.read(("HGET", key, reference))
-        found = root and assemble(partition.read, key, reference, root, lambda digest: parts.get(owner, digest))
+        found = root and assemble(
+            partition.read, key, reference, root, partition.cipher, lambda digest: parts.get(owner, digest)
+        )
         if not found:
             return None
         data: bytes = found[0]

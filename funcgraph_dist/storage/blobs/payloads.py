@@ -6,6 +6,7 @@ from typing import Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.storage.encryption import Cipher
 
 INLINE_BYTES = 8192
 # A reference is this byte and the SHA-256 of the data. No encoded value starts with it, since msgpack never uses it.
@@ -53,8 +54,19 @@ class Encoder:
         return data
 
 
-def payload_of(data: bytes, inline: int = INLINE_BYTES) -> bytes:
-    """The data itself if it has at most `inline` bytes, and otherwise a reference to it."""
+def payload_of(data: bytes, cipher: Cipher, inline: int = INLINE_BYTES) -> bytes:
+    """The data, sealed, if it has at most `inline` bytes, and otherwise a reference to it."""
+    return protected(bare_payload_of(data, inline), cipher)
+
+
+def protected(bare: bytes, cipher: Cipher) -> bytes:
+    if not cipher.has_keys:
+        return bare
+    return bare[:1] + cipher.keyed(bare[1:]) if is_reference(bare) else cipher.seal(bare)
+
+
+def bare_payload_of(data: bytes, inline: int = INLINE_BYTES) -> bytes:
+    """The payload as it would be without keys. It must be `protected` before it leaves the process."""
     if len(data) <= inline:
         return data
     return data.reference if isinstance(data, Repeated) else _reference_to(data)
@@ -64,8 +76,9 @@ def _reference_to(data: bytes) -> bytes:
     return bytes([_REFERENCE]) + hashlib.sha256(data).digest()
 
 
-def is_reference_to(reference: bytes, data: bytes) -> bool:
-    return reference == _reference_to(data)
+def is_reference_to(reference: bytes, data: bytes, cipher: Cipher) -> bool:
+    bare = _reference_to(data)  # The value may be from before the namespace had keys.
+    return reference in (bare, protected(bare, cipher))
 
 
 def is_reference(payload: bytes) -> bool:

@@ -5,6 +5,7 @@ the same way, until it is short. `lua/blobs.lua` reads these records too. Each i
 
     r  a piece as it is
     z  a compressed piece
+    e  one of those two records, encrypted
     n  a node: the size of the whole value if it is the root, and its children's digests
     b  a bundle, which the cache makes: all of a value's pieces in order, each after its length
 
@@ -19,7 +20,10 @@ from typing import NamedTuple, TypeAlias
 import zstandard
 from pyfastcdc import FastCDC
 
-RAW, COMPRESSED, NODE, BUNDLE = b"\xc1r", b"\xc1z", b"\xc1n", b"\xc1b"
+from funcgraph_dist.errors import SerializationError
+from funcgraph_dist.storage.encryption import Cipher
+
+RAW, COMPRESSED, ENCRYPTED, NODE, BUNDLE = b"\xc1r", b"\xc1z", b"\xc1e", b"\xc1n", b"\xc1b"
 _DIGEST, _SIZE, _LENGTH = 16, 6, 4  # These are numbers of bytes.
 
 _LARGEST_WHOLE = 4096
@@ -38,14 +42,14 @@ class Tree(NamedTuple):
     compresses: bool
 
 
-def cut(data: bytes) -> Tree:
+def cut(data: bytes, cipher: Cipher) -> Tree:
     if len(data) <= _LARGEST_WHOLE:
         return Tree(data, {}, compresses=True)
     view = memoryview(data)
     compresses = _compresses(view)
-    cutter = _cutter(_mean_piece(len(data), is_text=compresses))
+    cutter = _cutter(_mean_piece(len(data), is_text=compresses), cipher.seed)
     pieces = [view[:_HEAD], *(chunk.data for chunk in cutter.cut_buf(view[_HEAD:]))]
-    head, *level = digests = [hashlib.sha256(piece).digest()[:_DIGEST] for piece in pieces]
+    head, *level = digests = [cipher.keyed(hashlib.sha256(piece).digest()[:_DIGEST]) for piece in pieces]
     parts: dict[bytes, Part] = dict(zip(digests, pieces, strict=True))
     while len(level) > _LARGEST_ROOT:
         nodes = list(_nodes(level))
@@ -68,9 +72,10 @@ def _mean_piece(size: int, *, is_text: bool) -> int:
     return 2**14 if size <= 32 * 2**20 else 2**17
 
 
-@functools.cache
-def _cutter(mean: int) -> FastCDC:
-    return FastCDC(mean)
+@functools.lru_cache(16)
+def _cutter(mean: int, seed: int) -> FastCDC:
+    """With a secret seed, the sizes of the pieces cannot be compared with those of a known text."""
+    return FastCDC(mean, seed=seed)
 
 
 def _nodes(digests: list[bytes]) -> Iterator[Children]:
@@ -85,12 +90,17 @@ def _nodes(digests: list[bytes]) -> Iterator[Children]:
 class Recorder:
     """Makes the records of one value. A compressor serves one thread at a time, so each value has its own."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, cipher: Cipher) -> None:
+        self._cipher = cipher
         self._compressor = zstandard.ZstdCompressor(level=1) if tree.compresses else None
 
     def record(self, part: Part, size: int = 0) -> bytes:
         if isinstance(part, tuple):
             return b"".join((NODE, size.to_bytes(_SIZE), *part))
+        leaf = self._leaf(part)
+        return ENCRYPTED + self._cipher.seal(leaf) if self._cipher.has_keys else leaf
+
+    def _leaf(self, part: bytes | memoryview) -> bytes:
         if self._compressor and len(smaller := self._compressor.compress(part)) < _WORTH_COMPRESSING * len(part):
             return COMPRESSED + smaller
         return RAW + part
@@ -103,7 +113,8 @@ def with_length(record: bytes) -> tuple[bytes, bytes]:
 class Parser:
     """Reads the records of one value. It raises `ValueError` for one that is corrupt."""
 
-    def __init__(self) -> None:
+    def __init__(self, cipher: Cipher) -> None:
+        self._cipher = cipher
         self._decompressor = zstandard.ZstdDecompressor()
 
     def parse(self, record: bytes) -> bytes | Children:
@@ -116,6 +127,11 @@ class Parser:
         kind = record[:2]
         if kind == RAW:
             return record[2:]
+        if kind == ENCRYPTED:
+            try:
+                return self._content(self._cipher.open(record[2:]))
+            except SerializationError as error:
+                raise ValueError(error) from None
         if kind == BUNDLE:
             return b"".join(map(self._content, _bundled(record)))
         if kind != COMPRESSED:

@@ -5,6 +5,7 @@ from typing import Any
 
 from funcgraph_dist.storage.blobs import payloads
 from funcgraph_dist.storage.blobs.pieces import Children, Parser
+from funcgraph_dist.storage.encryption import Cipher
 
 _PER_READ = 256
 
@@ -14,13 +15,14 @@ def assemble(
     key: str,
     reference: bytes,
     root: bytes,
+    cipher: Cipher,
     known: Callable[[bytes], bytes | Children | None] = lambda digest: None,
 ) -> tuple[bytes, dict[bytes, bytes | Children]] | None:
     """The value and the parts that had to be read for it, or None if any of it is gone or corrupt.
 
     `read` takes Redis commands, `key` is the hash that has the blobs, and `root` is the reference's record in it.
     """
-    parser, parts = Parser(), dict[bytes, bytes | Children]()
+    parser, parts = Parser(cipher), dict[bytes, bytes | Children]()
     try:
         level = [parser.parse(root)]
         while nodes := [part for part in level if isinstance(part, tuple)]:
@@ -38,7 +40,7 @@ def assemble(
     except ValueError:
         return None
     data = b"".join(part for part in level if isinstance(part, bytes))
-    return (data, parts) if payloads.is_reference_to(reference, data) else None
+    return (data, parts) if payloads.is_reference_to(reference, data, cipher) else None
 
 
 def _records(read: Callable[..., list[Any]], key: str, digests: list[bytes]) -> Iterable[bytes | None]:

@@ -8,6 +8,7 @@ RUN = "run"  # This is a `RunRecord`, as JSON.
 OUTCOME = "outcome"  # This `Outcome` says how the latest leg ended.
 PROGRESS = "progress"  # This holds the run's input at first, and then its current checkpoint.
 GIVEN = "given"  # This JSON names the context and config that the run was given, and holds the settings that it keeps.
+KEPT = "kept"  # With keys, this is its context and config, sealed, until it is done or cancelled.
 TRACE = "trace"  # With OpenTelemetry, this is the span that the run's next leg hangs from.
 
 

@@ -22,6 +22,7 @@ _FIELDS_PER_READ = 3000
 class Journal:
     def __init__(self, partition: Partition, run_id: str, thread: str, fence: str = "") -> None:
         self.partition = partition
+        self.cipher = partition.cipher
         self.run_id = run_id
         self.thread = thread  # This is the thread's key, or "" for a run without a checkpointer.
         self.fence = fence
@@ -56,7 +57,7 @@ class Journal:
 
     def store(self, payload: bytes, data: bytes) -> bytes:
         """Make sure that the payload can be fetched. Equal values are stored once in a thread."""
-        if payload is not data and payload not in self._held:
+        if payload is not data and is_reference(payload) and payload not in self._held:
             self.write_with_blob(payload, data, lambda upload: commands.put_blob(upload=upload))
             self._held.add(payload)
         return payload
@@ -75,11 +76,11 @@ class Journal:
 
     def stow(self, data: bytes, inline: int = INLINE_BYTES) -> bytes:
         """Store an encoded value, and return its payload."""
-        return self.store(payload_of(data, inline), data)
+        return self.store(payload_of(data, self.cipher, inline), data)
 
     def fetch(self, payload: bytes) -> bytes:
         """The encoded value that a payload is, or refers to."""
-        data = self._blobs.fetch(payload) if is_reference(payload) else payload
+        data = self._blobs.fetch(payload) if is_reference(payload) else self.cipher.open(payload)
         if data is None:
             raise StorageError(f"A value of run {self.run_id} is gone from Redis: it was deleted, expired or lost.")
         return data

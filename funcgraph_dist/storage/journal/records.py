@@ -15,6 +15,7 @@ from funcgraph_dist.errors import (
     UnknownTaskError,
     WorkerLostError,
 )
+from funcgraph_dist.storage.encryption import Cipher
 from funcgraph_dist.types import RunStatus
 
 Kind: TypeAlias = Literal["call", "sleep", "question", "nested", "note", "run"]
@@ -117,6 +118,14 @@ class Spec(NamedTuple):
 
 
 _SPEC_TYPES = [str, str, bytes, int, int, bytes, str, list, dict]
+
+
+BARE_DIGEST = 16  # Without keys, the digest of a call's arguments has this many bytes.
+
+
+def keyed_digest(digest: bytes, cipher: Cipher) -> bytes:
+    """It is made from the bare digest, and is longer, so that a record from before the keys can still be matched."""
+    return cipher.keyed(digest) + b"k" if cipher.has_keys and len(digest) == BARE_DIGEST else digest
 
 
 class Record(NamedTuple):

@@ -2,7 +2,8 @@
 
 from typing import Any, Self
 
-from funcgraph_dist.storage.blobs.payloads import encode, payload_of
+from funcgraph_dist.storage.blobs.payloads import encode, is_reference, payload_of
+from funcgraph_dist.storage.encryption import Cipher
 from funcgraph_dist.storage.journal.journal import Journal
 
 _UNREAD: Any = object()
@@ -46,24 +47,24 @@ class Value:
 
     def encode(self) -> Self:
         """Fail now, before anything has been written, if the value cannot be stored."""
-        if self._payload is None:
+        if self._payload is None and self._data is None:
             self._data = encode(self._object, self.what)
-            self._payload = payload_of(self._data, self._inline)
         return self
 
-    @property
-    def payload(self) -> bytes:
-        payload = self.encode()._payload
-        assert payload is not None
-        return payload
+    def payload(self, cipher: Cipher) -> bytes:
+        if self._payload is None:
+            data = self.encode()._data
+            assert data is not None
+            self._payload = payload_of(data, cipher, self._inline)
+        return self._payload
 
-    def as_blob(self) -> tuple[bytes, bytes] | None:
-        """The reference and the data, for a caller that stores them itself. It is None if the payload is the data."""
-        payload = self.payload
-        return None if self._data is None or self._data is payload else (payload, self._data)
+    def as_blob(self, cipher: Cipher) -> tuple[bytes, bytes] | None:
+        """The reference and the data, for a caller that stores them itself. It is None if the payload has the data."""
+        payload = self.payload(cipher)
+        return (payload, self._data) if self._data is not None and is_reference(payload) else None
 
     def store(self, journal: Journal) -> bytes:
-        payload = self.payload
+        payload = self.payload(journal.cipher)
         if self._data is not None:
             journal.store(payload, self._data)
             self._journal, self._data = journal, None

@@ -137,7 +137,20 @@ def check_server(settings: Settings) -> None:
         raise StorageError(f"Redis at {address(settings)} cannot be used: {'; and '.join(reasons)}.")
 
 
+class TurnedAwayError(StorageError):
+    """Redis will take no more batches from this partition."""
+
+
+def is_turned_away(error: Exception) -> bool:
+    return str(error).startswith("ENCRYPTED")
+
+
 def unusable(settings: Settings, error: Exception) -> StorageError:
+    if is_turned_away(error):
+        return TurnedAwayError(
+            f"The namespace {settings.namespace!r} has been encrypted since this process joined it. Restart the "
+            "process with the FUNCGRAPH_ENCRYPTION_KEYS that the others have."
+        )
     # Some errors, such as "unknown command", go on to quote the arguments that were sent.
     cause = str(error).partition("with args")[0].rstrip(". ,")
     advice = "Check that it is running, and the address and login in FUNCGRAPH_REDIS_URL."
@@ -156,7 +169,7 @@ def is_too_large(error: Exception) -> bool:
 
 def _is_lasting(error: redis.RedisError) -> bool:
     """Whether waiting cannot help. A script that broke off has also made some writes, so it must not be sent again."""
-    if isinstance(error, redis.DataError) or is_too_large(error):
+    if isinstance(error, redis.DataError) or is_too_large(error) or is_turned_away(error):
         return True
     return str(error).startswith("WRONGTYPE") or "user_function:" in str(error)
 

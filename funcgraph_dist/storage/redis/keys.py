@@ -7,6 +7,7 @@ FORMAT = 2
 # Each key is "{namespace}:" + its name, and for most ":" + one id. No name holds a colon, so ids can hold anything.
 KEYS = {
     "format": "string: the storage format's version; kept",
+    "digest_key": "string, in an encrypted namespace: the key of its digests, sealed; kept",
     "lease_clock": "hash: the lease clock, which stands still while nobody reaches Redis; kept",
     "clock": "string, in a namespace that began in format 1: it makes any process of that format fail; kept",
     "stats": "hash: counters for metrics, by task; kept",
@@ -47,7 +48,7 @@ KEYS = {
     # Runs. With a checkpointer they live as long as their thread; without, they expire after they end.
     "journal": "hash, per run: the run's record, and those of its calls",
     "events": "stream, per run: what streams are made from; expires an hour after the run stops",
-    "secrets": "hash, per run: its context and config; deleted when it ends or pauses",
+    "secrets": "hash, per run: its context and config, for its calls; deleted when it ends or pauses",
     "holds": "hash, per run that has a thread: the references that it keeps alive",
     "blobs": "hash, per owner (a thread, a LangGraph thread, a run without either): large values' pieces, by digest",
     "shares": "hash, per owner: how many more than one hold each piece",

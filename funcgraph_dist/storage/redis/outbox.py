@@ -15,6 +15,7 @@ from funcgraph_dist import async_bridge
 from funcgraph_dist.errors import StorageError
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.command import Command, Reply
+from funcgraph_dist.storage.redis.connect import TurnedAwayError
 
 logger = logging.getLogger("funcgraph_dist")
 
@@ -101,6 +102,8 @@ class Outbox:
         failure: Exception | None = None
         try:
             replies = self._round_trip(batch, size)
+        except TurnedAwayError:
+            raise
         except Exception as error:
             failure = error
             if not self.closed:

@@ -17,6 +17,7 @@ import redis
 from funcgraph_dist import async_bridge
 from funcgraph_dist.errors import SerializationError, StorageError
 from funcgraph_dist.settings import Settings
+from funcgraph_dist.storage.encryption import NO_KEYS, cipher_for
 from funcgraph_dist.storage.redis import connect, library, messages
 from funcgraph_dist.storage.redis.command import Argument, Command, Reply
 from funcgraph_dist.storage.redis.connections import Connections, Read
@@ -43,6 +44,7 @@ class Partition:
         self.news = NewsWaiters()
         self.cursor = b"0-0"  # This is the last entry of the inbox that has been handled.
         self.has_failed = False
+        self.cipher = NO_KEYS
         # These are called about once a second, on the writing thread.
         self.on_tick: list[Callable[[], None]] = []
         # These are called when the listener has handled what it read, which may be nothing.
@@ -112,7 +114,9 @@ class Partition:
     def apply(self, batch: Sequence[Command[object]], size: int) -> BatchReply:
         follows_refusal = self._last_batch_was_refused
         self._last_batch_was_refused = True
-        timer_ms, forgotten, *replies = self._uploader.send(self._header(), library.flatten(batch), size)
+        timer_ms, forgotten, *replies = self._uploader.send(
+            self._header(next(self._batch_numbers)), library.flatten(batch), size
+        )
         self._last_batch_was_refused = False
         if forgotten:
             # The gap after a refused batch has been reported already, and is no loss of Redis's.
@@ -132,12 +136,19 @@ class Partition:
 
     def _register(self) -> None:
         """The first batch. It upgrades what an older release stored, once that release's processes have gone."""
-        header = self._header()
+        number = next(self._batch_numbers)
+
+        def join(connection: Any) -> None:
+            connection.send_command("GET", self.keys("digest_key"))
+            self.cipher = cipher_for(self.settings.encryption_keys, self.settings.namespace, connection.read_response())
+            library.run(connection, self.keys.prefix, self._header(number))
+
         for tries in itertools.count():
             try:
-                self._connections.writer.exchange(lambda connection: library.run(connection, self.keys.prefix, header))
-                return
+                return self._connections.writer.exchange(join)
             except redis.RedisError as error:
+                if connect.is_turned_away(error):  # Another process has just made the digest key.
+                    continue
                 if not str(error).startswith("OLDER"):
                     raise connect.unusable(self.settings, error) from None
                 older = str(error).removeprefix("OLDER ")
@@ -150,10 +161,11 @@ class Partition:
                 )
             time.sleep(0.1)
 
-    def _header(self) -> list[Argument]:
+    def _header(self, number: int) -> list[Argument]:
         ms, _, sequence = self.cursor.partition(b"-")
         unread = b"%b-%d" % (ms, int(sequence) + 1)
-        return [self.process_id, next(self._batch_numbers), int(self.settings.lease_seconds * 1000), unread]
+        terms = b"%d %b" % (self.settings.lease_seconds * 1000, self.cipher.stored_key)
+        return [self.process_id, number, terms, unread]
 
     def _free_expired_keys(self) -> None:
         """fakeredis frees a key only when a command looks at it, and this one looks at all that have expired."""
@@ -200,6 +212,8 @@ class Partition:
             f"The connection to Redis was closed, because its thread {name} died of {error!r}. "
             "The next use opens a new one: invoke the thread with None to carry on."
         )
+        if isinstance(error, connect.TurnedAwayError):
+            self.outbox.why_closed = str(error)
         logger.error("%s", self.outbox.why_closed, exc_info=error)
         self.has_failed = True
         close()

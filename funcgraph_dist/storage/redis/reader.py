@@ -4,6 +4,8 @@ A `Reader` writes nothing and holds no lease, and it fails at once when Redis is
 """
 
 import contextlib
+import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,11 +13,13 @@ import redis
 
 from funcgraph_dist import settings
 from funcgraph_dist.errors import StorageError
+from funcgraph_dist.storage.encryption import NO_KEYS, Cipher, cipher_for
 from funcgraph_dist.storage.redis import connect
 from funcgraph_dist.storage.redis.connections import Read
 from funcgraph_dist.storage.redis.keys import Keys
 
 _PAGE = 2000
+_CIPHER_SECONDS = 5
 
 
 class Reader:
@@ -29,6 +33,7 @@ class Reader:
                 "Set FUNCGRAPH_REDIS_URL, as in redis://localhost:6379/0, or start one with `funcgraph dev`."
             )
         self.keys = Keys(self.settings.namespace)
+        self._cipher, self._cipher_until = NO_KEYS, -math.inf
         self._client = redis.Redis.from_pool(connect.new_pool(self.settings, socket_timeout=5))
 
     @contextlib.contextmanager
@@ -54,6 +59,16 @@ class Reader:
         """Fields of a hash, a page at a time, so that a large run never holds Redis up for long."""
         pages = (names[at : at + _PAGE] for at in range(0, len(names), _PAGE))
         return [value for page in pages for value in self.ask(("HMGET", key, *page))[0]]
+
+    def cipher(self) -> Cipher:
+        """Without keys, a reader still sees names, times and whatever was stored before the namespace had any."""
+        # It is looked up again now and then, since a dashboard outlives a Redis that loses its data.
+        if (keys := self.settings.encryption_keys) and time.monotonic() > self._cipher_until:
+            (stored_key,) = self.ask(("GET", self.keys("digest_key")))
+            if stored_key:
+                self._cipher = cipher_for(keys, self.settings.namespace, stored_key)
+                self._cipher_until = time.monotonic() + _CIPHER_SECONDS
+        return self._cipher
 
     def close(self) -> None:
         self._client.close()

@@ -35,7 +35,7 @@ class ItemTable:
     def put(self, namespace: Namespace, key: str, value: Any, ttl_ms: int) -> None:
         name = _name(namespace, key)
         try:
-            payload = codec.dumps(value)
+            payload = self._partition.cipher.seal(codec.dumps(value))
         except SerializationError as error:
             raise SerializationError(f"Cannot store {_title(namespace, key)}. {error}") from error
         outcome = self._partition.ask(
@@ -107,7 +107,10 @@ class ItemTable:
             if payload is not None:
                 created, updated, _, due = map(int, facts.split())
                 if not 0 < due <= _milliseconds(time):
-                    yield Found(_item(name, payload, created, updated), due > 0)
+                    yield Found(
+                        _item(name, self._partition.cipher.open(payload, "An item of the store"), created, updated),
+                        due > 0,
+                    )
 
     def _sweep(self) -> None:
         """Expired items that the timer has yet to delete would shift a page, or keep an empty namespace listed."""

@@ -1,8 +1,9 @@
 -- A batch: apply one process's commands in order, admit what they have made possible, and save. It is safe to repeat.
 --
 -- KEYS   the namespace's prefix
--- ARGV   the process's id, the batch's number (0 for one that is harmless twice), its lease in ms, and the first entry
---        of its inbox that it has not read; then for each command its name, how many arguments it has, and those
+-- ARGV   the process's id, the batch's number (0 for one that is harmless twice), its terms, and the first entry of its
+--        inbox that it has not read; then for each command its name, how many arguments it has, and those. The terms
+--        are its lease in ms and, if it has keys, a space and the namespace's digest key
 -- Reply  ms until a timer is due, or '' if none is known; 'new' if the process was not registered, 'gap' if Redis has
 --        lost its previous batch, or ''; then for each command that replied its index, how many values, and those
 
@@ -49,6 +50,16 @@ local function save()
   Messages.deliver()
 end
 
+-- The process lacks the namespace's keys. Its work goes to others at once, and through no fault of any call.
+local function turn_away()
+  if me then
+    me.stopping = true
+    Processes.reap(me)
+    save()
+  end
+  return redis.error_reply('ENCRYPTED namespace')
+end
+
 function Batch.apply(keys, args, is_full)
   begin_batch(keys[1], is_full)
   local process_id, number, unread = args[1], tonumber(args[2]), args[4]
@@ -58,6 +69,7 @@ function Batch.apply(keys, args, is_full)
   local older = not me and Upgrade.run()
   if older then return redis.error_reply('OLDER ' .. older) end
   if number > 0 then
+    if not Encryption.admits(args[3], not me) then return turn_away() end
     local latest = tonumber(redis_call('SET', key('batch', process_id), number, 'GET')) or 0
     -- A batch that was held up in a dead connection can arrive even after the one that followed it.
     if latest > number then redis_call('SET', key('batch', process_id), latest) end
@@ -65,7 +77,7 @@ function Batch.apply(keys, args, is_full)
     if latest + 1 < number then reply[2] = 'gap' end
   end
   if not me then
-    Processes.register(process_id, tonumber(args[3]), unread)
+    Processes.register(process_id, tonumber(string.match(args[3], '%d+')), unread)
     reply[2] = 'new'
   end
   if number > 0 and (number % BATCHES_PER_TRIM == 0 or args[5] == 'tick') then

@@ -9,6 +9,7 @@ local function staged_key(args) return key('staged', args[1] .. '.' .. args[2]) 
 -- ARGV   the batch's header, the piece's offset, the piece
 local function stage(keys, args)
   Batch.apply(keys, { args[1], '0', args[3], '', 'keep_alive', '0' })
+  if not Encryption.admits(args[3]) then return redis.error_reply('ENCRYPTED namespace') end
   redis_call('HSET', staged_key(args), args[5], args[6])
   redis_call('EXPIRE', staged_key(args), STAGED_SECONDS)
   return {}

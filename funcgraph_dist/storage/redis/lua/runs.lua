@@ -172,6 +172,7 @@ function Runs.after_saving(run)
   if run.status == 'running' or run.status == 'sleeping' then return end
   -- Calls that outlive their body may still need the context.
   if run.open == 0 or run.over then redis_call('DEL', key('secrets', run.id)) end
+  if run.over and run.thread then redis_call('HDEL', key('journal', run.id), 'kept') end
   if run.status == 'abandoned' then return end
   if run.events then redis_call('PEXPIREAT', key('events', run.id), run.ended + KEEP_EVENTS) end
   if not run.thread then

@@ -3,7 +3,7 @@
 -- The library outlives a batch and serves every namespace, so no other file may keep anything that changes at its top
 -- level. Each of the other files fills one of these tables, and its own `local`s are private to it.
 
-local Records, Timers, Messages, Events, Garbage = {}, {}, {}, {}, {}
+local Records, Timers, Messages, Events, Garbage, Encryption = {}, {}, {}, {}, {}, {}
 local Lanes, Limits, Crews, Slots, Queue, Admission, Blame = {}, {}, {}, {}, {}, {}, {}
 local Blobs, Cache, Calls, Runs, Threads, Processes, Upgrade, Batch = {}, {}, {}, {}, {}, {}, {}, {}
 
