@@ -1,5 +1,6 @@
 """This process's part in one partition. It makes the services that authors share, once, and hands them out."""
 
+import sys
 import threading
 from collections.abc import Callable
 
@@ -21,6 +22,8 @@ class Process:
         self._lock = threading.Lock()
 
     def local_queue(self) -> str:
+        if "celery.app.base" in sys.modules:  # Otherwise there is no app, and Celery stays unloaded.
+            dispatch.fleet().share_current_app()
         return self.jobs.local_queue()
 
     def embed(self, queue: str) -> None:

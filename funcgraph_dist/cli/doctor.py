@@ -10,6 +10,7 @@ import click
 
 from funcgraph_dist.cli.terminal import Exit, console, json_option, say, say_json, status, table
 from funcgraph_dist.errors import StorageError
+from funcgraph_dist.operations import ordinary_queues
 from funcgraph_dist.operations.fleet_view import FleetView, read_fleet
 from funcgraph_dist.operations.memory import MemoryView, read_memory
 from funcgraph_dist.operations.waits import count_of, no_taker
@@ -52,6 +53,7 @@ def doctor(as_json: bool) -> None:
         fleet = read_fleet(reader)
         findings += [*_workers(fleet), *_queues(fleet), _versions(fleet)]
         try:
+            findings += [Finding("celery", "problem", each) for each in ordinary_queues.complaints(reader, fleet)]
             memory = read_memory(reader)
         except StorageError as error:  # Some logins and hosted servers lack these commands.
             message = f"Cannot say what takes the memory, which needs SCAN, DBSIZE and MEMORY USAGE. {error}"

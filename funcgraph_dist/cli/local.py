@@ -14,11 +14,15 @@ from typing import Any
 from urllib.parse import quote
 
 import watchfiles
+from kombu.exceptions import OperationalError
 
 from funcgraph_dist import settings
 from funcgraph_dist.cli.terminal import say
 from funcgraph_dist.errors import StorageError
+from funcgraph_dist.fleet.app import app
 from funcgraph_dist.operations.actions import RefusedError
+from funcgraph_dist.operations.fleet_view import read_fleet
+from funcgraph_dist.operations.ordinary_queues import unserved
 from funcgraph_dist.storage import namespace
 from funcgraph_dist.storage.redis.reader import Reader
 
@@ -80,15 +84,26 @@ def _answers() -> bool:
     return False
 
 
-def keep_worker(redis: "subprocess.Popen[bytes]", url: str, modules: Sequence[str], queues: str) -> None:
-    command = [sys.executable, "-m", "celery", "--quiet", "-A", "workers", "worker", "-Q", queues]
-    command += ["-n", f"dev@{socket.gethostname()}", *(["--include", ",".join(modules)] if modules else [])]
+def _serve_waiting_queues(reader: Reader, pid: int) -> None:
+    """A call can name any queue as it is made, so the worker is given each one once something waits there."""
+    with contextlib.suppress(StorageError, OperationalError):  # The caller notices if Redis has stopped.
+        fleet = read_fleet(reader)
+        if names := [worker.name for worker in fleet.workers if worker.live and worker.pid == pid]:
+            for queue in {*(each.name for each in fleet.queues if not each.workers), *unserved(reader, fleet)}:
+                app.control.add_consumer(queue, destination=names)
+
+
+def keep_worker(redis: "subprocess.Popen[bytes]", url: str, modules: Sequence[str], queues: str | None) -> None:
+    # The app goes by its full name, since the user may have a `workers.py` too.
+    command = [sys.executable, "-m", "celery", "--quiet", "-A", "funcgraph_dist.fleet", "worker"]
+    command += ["-Q", queues or settings.DEFAULT_QUEUE, "-n", f"dev@{socket.gethostname()}"]
+    command += ["--include", ",".join(modules)] if modules else []
     # Bytecode is checked by size and whole seconds, so a cached copy could hide a quick second edit.
     env = os.environ | {"FUNCGRAPH_REDIS_URL": url, "PYTHONDONTWRITEBYTECODE": "1"}
     edits = watchfiles.watch(".", watch_filter=watchfiles.PythonFilter(), rust_timeout=300, yield_on_timeout=True)
     next(edits)  # This starts the watch, so that no edit after the worker's imports is missed.
     while True:
-        with _child(command, _WORKER_GRACE, env=env) as worker:
+        with _child(command, _WORKER_GRACE, env=env) as worker, contextlib.closing(Reader()) as reader:
             is_up = True
             while not (changed := next(edits)):
                 if redis.poll() is not None:
@@ -96,4 +111,6 @@ def keep_worker(redis: "subprocess.Popen[bytes]", url: str, modules: Sequence[st
                 if is_up and worker.poll() is not None:
                     is_up = False
                     say("The worker has stopped. It starts again at the next edit.", err=True)
+                if is_up and not queues:
+                    _serve_waiting_queues(reader, worker.pid)
             say(f"{os.path.relpath(min(path for _, path in changed))} changed: restarting the worker.", err=True)

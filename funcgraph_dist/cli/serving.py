@@ -48,13 +48,13 @@ def dashboard(host: str, port: int, no_token: bool, as_json: bool) -> None:
 
 @click.command(short_help="Start a local Redis, a worker that reloads on edits, and the dashboard.")
 @click.argument("modules", nargs=-1)
-@click.option("-Q", "--queues", default=settings.DEFAULT_QUEUE, show_default=True, help="The worker's, with commas.")
+@click.option("-Q", "--queues", help="Serve only these, with commas. By default the worker serves every queue.")
 @click.option(
     "--data", type=click.Path(file_okay=False, path_type=Path), default=".funcgraph", show_default=True, help="Redis's."
 )
 @port_option
 @json_option
-def dev(modules: tuple[str, ...], queues: str, data: Path, port: int, as_json: bool) -> None:
+def dev(modules: tuple[str, ...], queues: str | None, data: Path, port: int, as_json: bool) -> None:
     """Start a Redis, a worker that has MODULES, and the dashboard. Ctrl-C stops them all.
 
     The worker restarts when a Python file under the current folder changes. Runs are kept for the next time.

@@ -5,6 +5,7 @@ from typing import Any
 
 from funcgraph_dist.fleet.app import app
 from funcgraph_dist.fleet.embedded import EmbeddedWorker
+from funcgraph_dist.fleet.neighbours import share_current_app as share_current_app
 
 
 def start_embedded_worker() -> Callable[[str], None]:

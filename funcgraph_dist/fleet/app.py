@@ -5,25 +5,30 @@ import warnings
 from typing import Any
 
 import click
-from celery import Celery, signals
+from celery import _state, signals
 from celery.concurrency import get_implementation
 from celery.concurrency.prefork import TaskPool as Prefork
 
 from funcgraph_dist import settings
 from funcgraph_dist.attempts.executors import SYNC_SLOTS
 from funcgraph_dist.errors import StorageError
-from funcgraph_dist.fleet import keeper, logs
+from funcgraph_dist.fleet import databases, keeper, logs
+from funcgraph_dist.fleet.command_line import was_typed
+from funcgraph_dist.fleet.lifecycle import ProcessStep
+from funcgraph_dist.fleet.neighbours import App
 from funcgraph_dist.fleet.pool import Pool
 from funcgraph_dist.fleet.worker import WorkerStep
 from funcgraph_dist.storage import namespace
 
 
-def new_app(transport: str) -> Any:
-    made = Celery(
+def new_app(transport: str, **options: Any) -> Any:
+    made = App(
         "funcgraph_dist",
         backend="funcgraph_dist.fleet.backend:JournalBackend",
         loader="funcgraph_dist.fleet.loader:Loader",
+        log="funcgraph_dist.fleet.logs:Logging",
         set_as_current=False,
+        **options,
     )
     made.conf.update(
         broker_url="redis://funcgraph",  # only a label: connections are made from our settings
@@ -35,8 +40,10 @@ def new_app(transport: str) -> Any:
         result_backend_always_retry=True,
         task_default_queue=settings.DEFAULT_QUEUE,
         worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
     )
-    made.steps["worker"].add(WorkerStep)
+    made.steps["worker"].update((WorkerStep, ProcessStep))
     return made
 
 
@@ -48,6 +55,9 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
     """Runs once the user's modules, which may call `configure()`, are loaded."""
     if sender.app is not app:
         return
+    if was_typed("broker") or was_typed("result_backend"):
+        raise SystemExit("--broker and --result-backend do not apply: one Redis is both. Set FUNCGRAPH_REDIS_URL.")
+    databases.look_after_django(app, embedded=False)
     try:
         if settings.current().embedded:
             raise StorageError("A worker needs a real Redis. Set FUNCGRAPH_REDIS_URL, as in redis://localhost:6379/0.")
@@ -69,6 +79,12 @@ def _quieten(**_: Any) -> None:
     warnings.filterwarnings("ignore", "(?s).*worker_cancel_long_running_tasks_on_connection_loss")
 
 
+def _restore_default(**_: Any) -> None:
+    """A child of the prefork pool makes its app the default without asking it."""
+    if _state.default_app is app:
+        app.set_default()
+
+
 def _forget_connections() -> None:
     """Celery keeps connections, and key prefixes with them. kombu shares its pools by URL, so the label changes too."""
     app.conf.broker_url = f"redis://funcgraph-{next(_labels)}"
@@ -79,6 +95,7 @@ def _forget_connections() -> None:
 _labels = itertools.count()
 settings.on_change.append(_forget_connections)
 signals.worker_init.connect(_prepare_worker)
+signals.worker_process_init.connect(_restore_default)
 signals.celeryd_after_setup.connect(_quieten)
 signals.after_setup_logger.connect(logs.add_context)
 signals.after_setup_task_logger.connect(logs.add_context)

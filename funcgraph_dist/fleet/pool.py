@@ -23,6 +23,7 @@ class Pool(BasePool):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._jobs = process_in(namespace.current().home).jobs
         self._threads = Threads(self.limit)
+        self._ordinary_threads = Threads(self.limit)  # Redis does not count ordinary tasks, so they take no slot.
         self._unfinished: set[object] = set()
         self._pid = os.getpid()
 
@@ -51,7 +52,7 @@ class Pool(BasePool):  # type: ignore[misc]
                 self._unfinished.discard(trace)
 
         if job is None:
-            return self._threads.submit(run)
+            return self._ordinary_threads.submit(run)
         if job.lane.kind == "async":
             job.loop = self._jobs.loop
         else:

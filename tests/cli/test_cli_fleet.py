@@ -11,7 +11,7 @@ from funcgraph_dist import configure
 from tests.cli.test_cli import as_json, funcgraph
 from tests.conftest import EMBEDDED
 from tests.flows import cli as flows
-from tests.harness import Process, is_alive, new_thread, wait_for
+from tests.harness import Process, is_alive, new_thread, run_python, wait_for
 
 APP = """
 from funcgraph_dist import RedisSaver, entrypoint, task
@@ -23,6 +23,13 @@ def greet():
 @entrypoint(checkpointer=RedisSaver())
 def flow(_):
     return greet().result()
+"""
+ON_ANOTHER_QUEUE = """
+import sys
+sys.path.append(sys.argv[1])
+from app import entrypoint, greet
+
+print(entrypoint()(lambda _: greet.with_options(queue="gpu")().result()).invoke(0))
 """
 
 
@@ -102,16 +109,18 @@ def test_dev_reloads_its_worker_and_ctrl_c_stops_everything(embedded):
     command = [sys.executable, "-m", "funcgraph_dist.cli", "dev", "app", "--port", "0", "--json"]
     with Process() as dev, Process() as second:
         (app := dev.folder / "app.py").write_text(APP)
+        (dev.folder / "workers.py").write_text("crew = ['Ann', 'Bo']")
         with (printed := dev.folder / "stdout").open("wb") as stdout:
             dev.launch(command, {"FUNCGRAPH_REDIS_URL": None}, stdout=stdout)
         dev.wait_until(lambda: printed.read_text().endswith("\n"), "it printed its addresses")
-        configure(redis_url=json.loads(printed.read_text())["redis_url"])
+        configure(redis_url=(url := json.loads(printed.read_text())["redis_url"]))
 
         def tasks():
             return [task for worker in as_json("workers")["workers"] for task in worker["tasks"]]
 
         try:
             dev.wait_until(lambda: "app.greet" in tasks(), "the worker was up")
+            assert run_python(ON_ANOTHER_QUEUE, dev.folder, env={"FUNCGRAPH_REDIS_URL": url}) == "one\n"
             app.write_text("this is not Python")
             dev.wait_until(lambda: "It starts again at the next edit" in dev.output(), "the worker failed")
             app.write_text(APP.replace("greet", "hello"))
