@@ -1,6 +1,8 @@
 """Caches: where the results of calls with a `CachePolicy` are kept."""
 
 import hashlib
+import re
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -8,10 +10,14 @@ from itertools import islice
 from funcgraph_dist import async_bridge
 from funcgraph_dist.storage.encryption import Cipher
 from funcgraph_dist.storage.key_spaces import InKeySpace
+from funcgraph_dist.storage.namespace import Namespace
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.partition import Partition
 
 _PREFIX = 16
+# A result that depends on what its call read is left out, since its name cannot be made without those values.
+_FROM_BEFORE_KEYS = re.compile(rb"([0-9a-f]{48})(:all)?")
+_renamed_in: "weakref.WeakSet[Partition]" = weakref.WeakSet()
 
 
 def entry_name(owner: str, key: bytes) -> str:
@@ -27,13 +33,35 @@ def keyed(request: commands.CacheRequest, cipher: Cipher) -> commands.CacheReque
     """The request as it may leave the process. Its digests are of arguments, context and config."""
     if not cipher.has_keys:
         return request
-    entry = request.entry[:_PREFIX] + cipher.keyed_hex(request.entry[_PREFIX:]) + "k"
     digests = request.digests and {name: cipher.keyed_hex(digest) for name, digest in request.digests.items()}
-    return replace(request, entry=entry, digests=digests)
+    return replace(request, entry=_keyed_name(request.entry, cipher), digests=digests)
+
+
+def _keyed_name(entry: str, cipher: Cipher) -> str:
+    return f"{entry[:_PREFIX]}{cipher.keyed_hex(entry[_PREFIX:])}k"
+
+
+def _rename_old_entries(partition: Partition, key_space: str) -> None:
+    """Results from before the namespace had keys get keyed names, once. Processes may do this side by side."""
+    key = partition.keys("cache", key_space)
+    if not partition.read(("HEXISTS", key, "keyed"))[0]:
+        for old in filter(None, map(_FROM_BEFORE_KEYS.fullmatch, _scan(partition, key, "*"))):
+            new = _keyed_name(old[1].decode(), partition.cipher).encode() + (old[2] or b"")
+            partition.send(commands.cache_rename(key_space=key_space, entry=old[0], new_name=new))
+            if partition.outbox.backlog() > 250:
+                partition.flush()
+        partition.ask(commands.cache_mark_keyed(key_space=key_space))
+    _renamed_in.add(partition)
 
 
 class RedisCache(InKeySpace):
     """Keeps results in Redis, for every process and worker, until their ttl has passed or they are cleared."""
+
+    def locate(self) -> tuple[Namespace, str]:
+        joined, key_space = super().locate()
+        if joined.home.cipher.has_keys and not self.leased and joined.home not in _renamed_in:
+            _rename_old_entries(joined.home, key_space)
+        return joined, key_space
 
     def clear(self, owners: Iterable[str] | None = None) -> None:
         """Forget everything. To forget part, use `clear_cache` of a task or a graph."""

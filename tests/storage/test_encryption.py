@@ -16,7 +16,9 @@ from langgraph.graph import StateGraph
 from pydantic import SecretStr, ValidationError
 
 from funcgraph_dist import (
+    CachePolicy,
     Command,
+    RedisCache,
     RedisSaver,
     RedisStore,
     ReplayError,
@@ -28,6 +30,7 @@ from funcgraph_dist import (
     get_runtime,
     interrupt,
     settings,
+    task,
 )
 from funcgraph_dist.langgraph import RedisCheckpointSaver
 from funcgraph_dist.storage import namespace
@@ -169,6 +172,26 @@ def test_a_paused_run_replays_after_keys_are_set_and_after_they_are_rotated(use_
             RedisStore().put(("notes",), "refused", {})
     shown = funcgraph("show", name_of(later), "--json").stdout
     assert json.loads(shown)["status"] == "done" and "UnreadableValue" in shown and "coins" not in shown
+
+
+def test_results_that_were_cached_before_the_keys_are_still_found(use_keys, apart, log):
+    @task(cache_policy=CachePolicy(ttl=3600))
+    def by_arguments(text):
+        return log.add("computed"), text
+
+    @task(cache_policy=CachePolicy(key_func=lambda text: text))
+    def by_key(text):
+        return log.add("computed"), text
+
+    @entrypoint(cache=RedisCache())
+    def flow(_):
+        return [each(text).result() for each in (by_arguments, by_key) for text in (PLANTED, LARGE)]
+
+    first = flow.invoke(0)
+    use_keys(OLD)
+    assert flow.invoke(0) == first
+    by_key.clear_cache(RedisCache())
+    assert [count for count, _ in flow.invoke(0)] == [1, 2, 5, 6]
 
 
 def test_a_process_that_was_running_without_keys_can_write_no_more(use_keys, fleet, log):

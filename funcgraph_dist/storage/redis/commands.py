@@ -440,6 +440,15 @@ def cache_drop(*, key_space: str, entry: bytes) -> Command[None]:
     return Command("cache_drop", (key_space, entry), _nothing)
 
 
+def cache_rename(*, key_space: str, entry: bytes, new_name: bytes) -> Command[None]:
+    return Command("cache_rename", (key_space, entry, new_name), _nothing, ends_batch=True)
+
+
+def cache_mark_keyed(*, key_space: str) -> Command[None]:
+    """Note that no entry is left to be given a keyed name."""
+    return Command("cache_mark_keyed", (key_space,), _nothing)
+
+
 def cache_clear(*, key_space: str) -> Command[None]:
     return Command("cache_clear", (key_space,), _nothing)
 
