@@ -3,6 +3,7 @@
 from collections.abc import Generator, Mapping
 from typing import Any
 
+from funcgraph_dist.errors import StorageError
 from funcgraph_dist.pregel import checkpoint as checkpoints
 from funcgraph_dist.pregel.checkpoint import Checkpoint, pointer
 from funcgraph_dist.pregel.definition import Graph
@@ -53,7 +54,19 @@ def history(
             metadata = checkpoint.full_metadata()
             if left > 0 and all(metadata.get(key) == value for key, value in filter.items()):
                 left -= 1
-                yield _snapshot(graph, thread, checkpoint, None)
+                try:
+                    snapshot = _snapshot(graph, thread, checkpoint, None)
+                except StorageError:
+                    if _is_dropped(thread, checkpoint.id):  # That has happened since its page was read.
+                        return
+                    raise
+                yield snapshot
+
+
+def _is_dropped(thread: Thread, checkpoint_id: str) -> bool:
+    if not thread.options.keep_runs:
+        return False
+    return checkpoints.number_of(checkpoint_id) < int(thread.get(["oldest"])[0] or 0)
 
 
 def _snapshot(graph: Graph, thread: Thread, checkpoint: Checkpoint, pending: list[str] | None) -> StateSnapshot:
@@ -75,13 +88,14 @@ def _snapshot(graph: Graph, thread: Thread, checkpoint: Checkpoint, pending: lis
                 result=unwrap(select(written, graph.stream_channels)) if written else None,
             )
         )
+    has_parent = checkpoint.parent and not _is_dropped(thread, checkpoint.parent)
     return StateSnapshot(
         values=unwrap(select(checkpoint.values, graph.stream_channels)),
         next=tuple(checkpoint.next),
         config=pointer(thread.id, checkpoint.id),
         metadata=checkpoint.full_metadata(),
         created_at=checkpoint.created_at,
-        parent_config=pointer(thread.id, checkpoint.parent) if checkpoint.parent else None,
+        parent_config=pointer(thread.id, checkpoint.parent) if has_parent else None,
         tasks=tuple(tasks),
         interrupts=tuple(each for task in tasks for each in task.interrupts),
     )

@@ -8,6 +8,8 @@ import uuid
 import pytest
 
 from funcgraph_dist import Limit, entrypoint, task
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.redis import commands
 from tests.cli.test_cli import as_json
 from tests.flows import tenants
 from tests.harness import PATIENCE, new_thread, wait_for
@@ -168,3 +170,37 @@ def test_a_queues_oldest_age_outlives_a_worker(fleet, log):
     worker.kill()
     assert wait_for(oldest, what="the call to be put back") > before
     run.close()
+
+
+def test_a_costly_call_keeps_its_claim_when_its_lane_is_looked_at_again(distributed, log):
+    shared = limit(concurrency=4, costly=True)
+    holder = queued(call("hold", [shared], log, "held"))
+    log.wait_for("held")
+    costly = queued(call("note", [shared], log, "costly", 4))
+    cheap = queued(call("busy", [shared], log, "cheap"))
+    (waiting,) = as_json("show", costly.id)["calls"]
+    namespace.current().home.ask(commands.audit_call(call_id=f"{costly.id}-{waiting['id']}"))
+    log.add("free held")
+    for run in (holder, costly, cheap):
+        run.result(PATIENCE)
+    assert log.lines() == ["held", "free held", "costly", "+cheap", "-cheap"]
+
+
+def test_a_call_under_two_busy_limits_is_not_starved(distributed, log):
+    first, second = limit(concurrency=1), limit(concurrency=1)
+    others = [queued(*[call("busy", [each], log, "other")] * 300) for each in (first, second)]
+    queued(call("note", [first, second], log, "both")).result(PATIENCE)
+    assert log.count("+other") < 300
+    for run in others:
+        run.cancel()
+
+
+def test_each_call_is_held_to_its_own_period(mode, log):
+    slow = limit(rate=2, per=3600)
+    quick, began = slow | {"rate": 3, "per": 0.1}, time.monotonic()
+    waiting = queued(*[call("note", [slow], log, "slow")] * 3)
+    log.wait_for("slow", 2)
+    queued(*[call("note", [quick], log, "quick")] * 10).result(PATIENCE)
+    assert time.monotonic() - began >= 0.3
+    assert log.count("slow") == 2
+    waiting.cancel()

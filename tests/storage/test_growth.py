@@ -6,6 +6,7 @@ import time
 
 import pytest
 from langchain_core.messages import AIMessage
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, MessagesState, StateGraph
 
 from funcgraph_dist import Command, RedisSaver, StorageError, configure, entrypoint, interrupt, list_runs
@@ -189,3 +190,30 @@ def test_keep_runs_works_embedded(embedded, thread):
         result = flow.invoke(n, thread)
     wait_for(lambda: len(list(flow.get_state_history(thread))) == 2, what="older checkpoints to go")
     assert flow.get_state(thread).values == result == "".join(text(n, 4000) for n in range(6))
+
+
+def test_history_ends_where_keep_runs_has_cut_it(fleet, thread):
+    flow = entrypoint(checkpointer=RedisSaver(keep_runs=2))(lambda n: text(n, 9000))
+    for n in range(3):
+        flow.invoke(n, thread)
+    settle(fleet)
+    assert [bool(each.parent_config) for each in flow.get_state_history(thread)] == [True, True, True, False]
+    forget(fleet)
+    history = flow.get_state_history(thread)
+    assert next(history).values == text(2, 9000)
+    for n in (3, 4):
+        flow.invoke(n, thread)
+    settle(fleet)
+    assert len(list(history)) <= 1
+
+
+def test_a_copy_onto_a_thread_that_was_just_emptied_is_whole(fleet):
+    saver, value = RedisCheckpointSaver(), text(0, 3 * 2**20)
+    checkpoint = {**empty_checkpoint(), "channel_values": {"text": value}, "channel_versions": {"text": 1}}
+    saver.put({"configurable": {"thread_id": "live"}}, checkpoint, {"run_id": "only"}, {"text": 1})
+    saver.put({"configurable": {"thread_id": "backup"}}, checkpoint, {}, {"text": 1})
+    saver.delete_for_runs(["only"])
+    saver.copy_thread("backup", "live")
+    settle(fleet)
+    forget(fleet)
+    assert saver.get({"configurable": {"thread_id": "live"}})["channel_values"] == {"text": value}

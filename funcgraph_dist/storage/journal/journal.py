@@ -82,7 +82,10 @@ class Journal:
         """The encoded value that a payload is, or refers to."""
         data = self._blobs.fetch(payload) if is_reference(payload) else self.cipher.open(payload)
         if data is None:
-            raise StorageError(f"A value of run {self.run_id} is gone from Redis: it was deleted, expired or lost.")
+            raise StorageError(
+                f"A value of {f'run {self.run_id}' if self.run_id else 'the thread'} is gone from Redis: it was "
+                "deleted, dropped by keep_runs, expired or lost."
+            )
         return data
 
     def load(self, payload: bytes, what: str) -> Any:

@@ -175,11 +175,9 @@ class Outbox:
         replies, timer_in = self._sender.apply(batch, size)
         if timer_in is not None:
             self._next_timer = min(self._next_timer, time.monotonic() + timer_in)
-        if replies and replies[last := max(replies)] == [b"resend"]:
+        if replies and replies[last := max(replies)] == [b"resend"] and (in_full := batch[last].in_full):
             del replies[last]
-            # What has gone for one command has probably gone for the next, so all the rest are sent in full.
-            for index, command in enumerate(batch[last:], last):
-                batch[index] = command.in_full() if command.in_full else command
+            batch[last] = in_full()
             rest = self._round_trip(batch[last:], _size_of(batch[last:]))
             replies |= {last + index: reply for index, reply in rest.items()}
         return replies

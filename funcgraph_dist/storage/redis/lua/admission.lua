@@ -62,7 +62,8 @@ local function grant(call, lane, process)
   local spec = call.spec or redis_call('HGET', key('journal', call.run.id), call.name)
   if not spec then return Calls.settle(call, 'failed', nil, 'corrupt') end
   call.status, call.attempt, call.started = 'running', call.attempt + 1, now
-  call.worker, call.host, call.tenant = process.id, process.name, nil
+  call.worker, call.host = process.id, process.name
+  call.tenant, call.blocked_by, call.passes = nil, nil, nil
   changed.calls[call] = true
   local group, fence = lane.group, Calls.fence_of(call)
   if group.batch then count_into_batch(group, process) end
@@ -224,7 +225,7 @@ local function wake_lane(name, group, lane_name)
   local turn = Queue.remove_blocked(name, group, lane.name)
   if not turn then return Limits.drop_claims(lane) end
   spend(1)
-  Limits.start_claims_grace(name, lane)
+  Limits.start_claims_grace(lane)
   Queue.list_lane(lane, turn)
   return serve_group(group, true)
 end

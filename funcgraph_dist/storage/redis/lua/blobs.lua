@@ -131,8 +131,10 @@ function Blobs.delete_owner(owner)
 end
 
 function Blobs.copy_owner(source, target)
+  -- A target that has just been emptied may still have pieces to let go of, and they must not be taken for these.
+  Blobs.delete_owner(target)
   for _, name in ipairs(KEYS_OF_AN_OWNER) do
-    redis_call('COPY', key(name, source), key(name, target), 'REPLACE')
+    redis_call('COPY', key(name, source), key(name, target))
   end
   Timers.carry_over('free', target)
 end

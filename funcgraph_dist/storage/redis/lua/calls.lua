@@ -126,6 +126,7 @@ function Calls.settle(call, status, outcome, fault)
     call.due = nil
   end
   call.lane, call.costs, call.overrides, call.tenant, call.waiting_since = nil, nil, nil, nil, nil
+  call.blocked_by, call.passes = nil, nil
   call.waiter, call.worker, call.retrying, call.stopping = nil, nil, nil, nil
 end
 

@@ -6,12 +6,14 @@
 -- A limit's record exists only while it is in use. It has:
 --   used           the permits that running attempts hold
 --   spent          the cost of the grants in its window; `first`, `last` and `per` are that window's times
+--   per_until      a rule with a shorter period may shorten the window after this
 --   held_until     no call starts before this, because a vendor has asked to be left alone
---   claim          the costly lane that others must leave room for
+--   claim          the lane that others must leave room for
 --   has_returning  whether an attempt that waited needs its permits back, which goes before any new call
 
 local CLAIM_GRACE = 5000 -- A claim outlasts its lane's waking by this long, while the lane waits for a worker.
 local WINDOW_PAGE = 500
+local MOST_PASSES = 4
 
 local function load(name)
   local limit = loaded.limits[name]
@@ -73,6 +75,28 @@ local function time_of_room(limit, excess)
   return latest + limit.per + 1
 end
 
+-- Tasks may give one limit different periods, as during a deploy. Its window covers the longest that is still in use.
+local function longest_per(limit, rule)
+  if rule.per < (limit.per or 0) and now < (limit.per_until or 0) then return limit.per end
+  if rule.per ~= limit.per or (limit.per_until or 0) < now + 2 * rule.per then limit.per_until = now + 3 * rule.per end
+  return rule.per
+end
+
+-- For a shorter period than the window's: when no more than `most` will have been spent in it, unless that is so now.
+local function time_of_room_within(limit, per, most)
+  for page = 1, math.huge do
+    local entries = redis_call('LRANGE', key('window', limit.name), -page * 50, -(page - 1) * 50 - 1)
+    spend(1)
+    for at = #entries, 1, -1 do
+      local granted, cost = read_entry(entries[at])
+      most = most - cost
+      if granted + per < now then return nil end
+      if most < 0 then return granted + per + 1 end
+    end
+    if #entries < 50 then return nil end
+  end
+end
+
 local function permits_for(rule, cost) return rule.rate and 1 or cost end
 
 local function has_permits(rule, permits)
@@ -89,15 +113,22 @@ end
 
 local function is_open(rule, lane, cost)
   local limit = load(rule.name)
-  local needed = cost + claimed_from(limit, lane)
-  if rule.concurrency and (limit.has_returning or not has_permits(rule, permits_for(rule, needed))) then
-    return false
-  end
+  local claimed = claimed_from(limit, lane)
+  local permits = permits_for(rule, cost) + (claimed > 0 and permits_for(rule, claimed) or 0)
+  if rule.concurrency and (limit.has_returning or not has_permits(rule, permits)) then return false end
   if not rule.rate then return true end
-  trim_window(limit, rule.per)
+  trim_window(limit, longest_per(limit, rule))
+  local needed = cost + claimed
   local excess = limit.spent + needed - rule.rate
-  local opens = math.max(limit.held_until or 0, excess > 0 and limit.spent > 0 and time_of_room(limit, excess) or 0)
-  if opens > now or excess > 0 and limit.spent > 0 then limit.wake = math.min(limit.wake or opens, opens) end
+  local room = nil
+  if excess > 0 and rule.per < limit.per then
+    room = time_of_room_within(limit, rule.per, rule.rate - needed)
+    excess = (room or needed > rule.rate) and excess or 0
+  elseif excess > 0 and limit.spent > 0 then
+    room = time_of_room(limit, excess)
+  end
+  local opens = math.max(limit.held_until or 0, room or 0)
+  if opens > now or room then limit.wake = math.min(limit.wake or opens, opens) end
   return excess <= 0 and opens <= now
 end
 
@@ -120,10 +151,26 @@ function Limits.drop_claims(lane, except)
   end
 end
 
+-- The lane is not waiting for the room that it has claimed, and may never use it, so its claims cannot last for good.
+function Limits.start_claims_grace(lane)
+  for _, rule in ipairs(lane.rules) do
+    local claim = load(rule.name).claim
+    if claim and claim.lane == lane.name then claim.ends = claim.ends or now + CLAIM_GRACE end
+  end
+end
+
+-- Whether the call has been passed from one limit to another so often that they may never have room at one moment.
+local function is_passed_around(call, blocking)
+  if call.blocked_by ~= blocking then
+    call.blocked_by, call.passes, changed.calls[call] = blocking, (call.passes or 0) + 1, true
+  end
+  return call.passes > MOST_PASSES
+end
+
 -- The name of a limit that keeps the call from starting now, if any.
 --
 -- A costly call would wait for ever behind cheap ones, which use up the room as it comes. So it claims the room, but
--- only once all its other limits allow it.
+-- only once all its other limits allow it. So does one that is passed around, and it keeps its last claim for a while.
 function Limits.blocking(lane, call)
   local blocking, blocking_cost, closed = nil, nil, 0
   for index, rule in ipairs(lane.rules) do
@@ -136,9 +183,14 @@ function Limits.blocking(lane, call)
     end
   end
   if not blocking then return nil end
-  Limits.drop_claims(lane, closed == 1 and blocking)
+  local is_starving = #lane.rules > 1 and is_passed_around(call, blocking)
+  if is_starving then
+    Limits.start_claims_grace(lane)
+  else
+    Limits.drop_claims(lane, closed == 1 and blocking)
+  end
   local limit = load(blocking)
-  if closed == 1 and blocking_cost > 1 and claimed_from(limit, lane) == 0 then
+  if closed == 1 and (blocking_cost > 1 or is_starving) and claimed_from(limit, lane) == 0 then
     limit.claim = { lane = lane.name, cost = blocking_cost, priority = lane.group.priority }
   end
   return blocking
@@ -147,12 +199,6 @@ end
 function Limits.claimant(name)
   local claim = load(name).claim
   return claim and not claim.ends and claim.lane
-end
-
--- The lane may start as far as this limit goes, but its queue may have no worker, so its claim cannot last for good.
-function Limits.start_claims_grace(name, lane)
-  local limit = load(name)
-  if limit.claim and limit.claim.lane == lane.name then limit.claim.ends = now + CLAIM_GRACE end
 end
 
 -- `change` is 1 to take the permits and -1 to give them back.
@@ -214,7 +260,7 @@ local function tidy(limit)
   if (limit.held_until or 0) <= now then limit.held_until = nil end
   if limit.claim and (limit.claim.ends or now) < now then limit.claim = nil end
   if (limit.spent or 0) <= 0 then
-    limit.spent, limit.first, limit.last, limit.per = nil, nil, nil, nil
+    limit.spent, limit.first, limit.last, limit.per, limit.per_until = nil, nil, nil, nil, nil
   end
   local window_ends = limit.spent and limit.last + limit.per + 1
   local claim_ends = limit.claim and limit.claim.ends and limit.claim.ends + 1

@@ -189,9 +189,13 @@ local function update_lane(lane, how)
     for _, rule in ipairs(lane.rules) do
       turn = Queue.remove_blocked(rule.name, lane.group, lane.name) or turn
     end
-    Limits.drop_claims(lane)
     Limits.reconsider_all(lane.rules)
-    if redis_call('EXISTS', key('lane', lane.name)) == 0 then return remove_lane(lane, turn) end
+    if redis_call('EXISTS', key('lane', lane.name)) == 0 then
+      Limits.drop_claims(lane)
+      return remove_lane(lane, turn)
+    end
+    -- Its first call is probably the same, and must not lose the room that it has saved up before it is looked at.
+    Limits.start_claims_grace(lane)
   end
   Queue.list_lane(lane, turn or next_turn(lane))
 end

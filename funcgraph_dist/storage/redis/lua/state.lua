@@ -10,7 +10,7 @@ local Blobs, Cache, Calls, Runs, Threads, Processes, Upgrade, Batch = {}, {}, {}
 -- These have a function for each command that `commands.py` can send, and for each kind of timer.
 local commands, on_timer = {}, {}
 
--- A command gives this reply to stop the batch. It is then sent again with all its pieces, and so is the rest.
+-- A command gives this reply to stop the batch. It is then sent again with all its pieces, ahead of the rest.
 local RESEND = { 'resend' }
 
 local redis_call, prefix
