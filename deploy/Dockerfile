@@ -5,7 +5,7 @@ WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY funcgraph_dist funcgraph_dist
 COPY workers workers
-RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir '.[dashboard,demo]'
+RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir '.[blobs,dashboard,demo]'
 
 FROM python:3.13-slim
 RUN useradd --uid 10001 --no-create-home funcgraph

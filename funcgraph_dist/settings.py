@@ -9,6 +9,7 @@ from typing import Any
 
 EMBEDDED_URL = "memory://"
 DEFAULT_QUEUE = "celery"
+_BLOB_THRESHOLD, _HIGHEST_BLOB_THRESHOLD = 2**20, 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Settings:
     namespace: str
     lease_seconds: float
     encryption_keys: Sequence[str] = field(default=(), repr=False, kw_only=True)
+    blob_url: str | None = field(default=None, repr=False)  # This may hold credentials too.
+    blob_threshold: int = _BLOB_THRESHOLD
 
     @property
     def embedded(self) -> bool:
@@ -36,6 +39,8 @@ def configure(
     namespace: str | None = None,
     lease_seconds: float | None = None,
     encryption_keys: str | Sequence[str] | None = None,
+    blob_url: str | None = None,
+    blob_threshold: int | None = None,
 ) -> None:
     """Set what the `FUNCGRAPH_*` variables would. Call it at start-up: a change closes the connections in use.
 
@@ -47,6 +52,8 @@ def configure(
         "namespace": namespace,
         "lease_seconds": lease_seconds,
         "encryption_keys": encryption_keys,
+        "blob_url": blob_url,
+        "blob_threshold": blob_threshold,
     }
     merged = _configured | {name: value for name, value in given.items() if value is not None}
     _build(merged)
@@ -62,6 +69,10 @@ def current() -> Settings:
 
 def has_url() -> bool:
     return bool(_configured.get("redis_url") or os.environ.get("FUNCGRAPH_REDIS_URL", "").strip())
+
+
+def has_bucket() -> bool:
+    return bool(_configured.get("blob_url", os.environ.get("FUNCGRAPH_BLOB_URL", "").strip()))
 
 
 def imports() -> list[str]:
@@ -92,7 +103,31 @@ def _build(configured: Mapping[str, Any]) -> Settings:
         namespace,
         seconds,
         encryption_keys=_keys(setting("encryption_keys", "")),
+        blob_url=_blob_url(setting("blob_url", "")),
+        blob_threshold=_blob_threshold(setting("blob_threshold", str(_BLOB_THRESHOLD))),
     )
+
+
+def _blob_url(url: object) -> str | None:
+    if url == "":
+        return None
+    # A login with a bare slash would pass for a bucket and a path, and be shown as one.
+    shape = r"(s3://([^/?#@:]+:[^/?#@]+@)?|gs://|az://)[\w.-]+(/[^?#@]*)?(\?[^#]*)?|file:///[^?#]+"
+    if not isinstance(url, str) or not re.fullmatch(shape, url):
+        raise ValueError(
+            "The bucket's URL is not usable. Set FUNCGRAPH_BLOB_URL to s3://bucket/prefix, gs://bucket/prefix, "
+            "az://container/prefix or file:///folder, and percent-encode any of / ? # @ in its credentials."
+        )
+    return url
+
+
+def _blob_threshold(size: object) -> int:
+    if not re.fullmatch("[0-9]+", str(size)) or int(str(size)) > _HIGHEST_BLOB_THRESHOLD:
+        raise ValueError(
+            f"The threshold {size!r} is not usable. "
+            f"Set FUNCGRAPH_BLOB_THRESHOLD to a whole number of bytes, at most {_HIGHEST_BLOB_THRESHOLD}."
+        )
+    return int(str(size))
 
 
 def _keys(given: object) -> tuple[str, ...]:

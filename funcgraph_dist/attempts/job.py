@@ -103,7 +103,7 @@ class Job(Author):
             )
         )
         self.close()
-        self._table.forget(self.fence)
+        self.journal.once_queued(lambda: self._table.forget(self.fence))
         self.on_slot_back()
 
     def fail(self, error: BaseException, hold: float = 0) -> None:
@@ -161,7 +161,8 @@ class Job(Author):
     def _state_slot(self) -> None:
         is_waiting = self._waiting_branches and not self._must_count_as_running()
         command = commands.give_up_slot if is_waiting else commands.take_slot_back
-        self.journal.write(command(refusals=self._slots.refusals()))
+        # The refusals are the whole process's, and would be stale after waiting behind this journal's upload.
+        self.journal.partition.send(command(refusals=self._slots.refusals()).under(self.fence))
 
     def _must_count_as_running(self) -> bool:
         """One branch of an async task may kill its worker while another waits, and a waiting task is never blamed.

@@ -68,6 +68,9 @@ class Jobs:
 
     def flush(self) -> None:
         """Wait until Redis has every outcome, however long it is away. With none to write, do not wait for it."""
+        for job in list(self.live.values()):
+            if job.verdict and job.journal.held_back():
+                job.journal.flush()
         if self._last_reported != self._last_written:
             self.partition.flush()
 

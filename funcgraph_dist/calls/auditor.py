@@ -63,6 +63,8 @@ class Auditor:
         self._warned = {(run_id, name) for run_id, name in list(self._warned) if run_id in runs}
 
     def _audit_calls(self, caller: OpenCalls, numbers: list[int]) -> None:
+        if caller.author.journal.held_back():  # Its calls may not have been sent yet.
+            return
         still_open = {n: order for n in numbers if (order := caller.seen_order(n)) is not None}
         if still_open:
             caller.author.journal.write(commands.check_fence())

@@ -183,8 +183,8 @@ class Scope:
             value = Value(chunk, f"a chunk written by '{self.name}'", INLINE_BYTES)
             place = self.author.name if self.is_task else self.id, self._chunks_written
             surroundings.log.emit(self.journal, mode, surroundings.ns, value, place=place)
-            if self.journal.partition.outbox.backlog() > _MOST_BACKLOG:
-                self.journal.partition.flush()
+            if self.journal.partition.outbox.backlog() + self.journal.held_back() > _MOST_BACKLOG:
+                self.journal.flush()
 
     def heartbeat(self) -> None:
         self._last_progress = time.monotonic()

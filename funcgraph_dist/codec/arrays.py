@@ -14,7 +14,7 @@ _SIMPLE_DTYPE = r"\|O|[<>|][biufcSUVMm]\d{1,9}(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])
 
 def split_array(array: Any) -> list[Any]:
     dtype = _describe(array.dtype)
-    if array.nbytes > wire.MAX_BYTES:  # Before a broadcast view is made whole.
+    if wire.is_too_large(array.nbytes):  # Before a broadcast view is made whole.
         raise wire.TooLargeError
     if dtype == "|O":
         return [wire.ARRAY, dtype, list(array.shape), list(array.flat)]

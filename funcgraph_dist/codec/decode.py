@@ -24,6 +24,7 @@ def loads(data: bytes) -> Any:
     """Decode a value, or raise SerializationError."""
     try:
         node = unpack(data)
+        del data  # An array is about to be copied once more, and may take gigabytes.
         if type(node) is list and node and type(node[0]) is Tag:
             return _Decoder().value(node)
         return node

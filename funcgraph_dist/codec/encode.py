@@ -12,7 +12,7 @@ from funcgraph_dist.codec.exceptions import Record, text_of
 from funcgraph_dist.codec.kinds import plan_split, splits
 from funcgraph_dist.codec.names import type_name
 from funcgraph_dist.codec.standard import Repr
-from funcgraph_dist.codec.wire import LARGE, MAX_BYTES, MAX_DEPTH, Raw, TooLargeError, pack, pack_large
+from funcgraph_dist.codec.wire import LARGE, MAX_BYTES, MAX_DEPTH, Raw, TooLargeError, is_too_large, pack, pack_large
 from funcgraph_dist.errors import SerializationError
 
 _ATOMS = frozenset({type(None), bool, int, float})
@@ -88,7 +88,7 @@ class _Encoder:
     def encode(self, value: Any) -> bytes:
         try:
             node = (self.nodes([value], 0) or [value])[0]
-            if self.size > MAX_BYTES:
+            if is_too_large(self.size):
                 raise TooLargeError
             return pack(node) if self.size < LARGE else pack_large(node)
         except SerializationError:
@@ -134,7 +134,7 @@ class _Encoder:
                 )
             if depth <= entry[2]:
                 self.size += entry[1]
-                if self.size > MAX_BYTES:
+                if is_too_large(self.size):
                     raise TooLargeError
                 return entry[0]
         kind = type(value)
@@ -166,7 +166,7 @@ class _Encoder:
                 if tag is wire.SET or tag is wire.FROZENSET or (self.canonical and tag is wire.PAIRS):
                     self.sort(node)
         size = self.size - start
-        if self.size > MAX_BYTES:
+        if is_too_large(self.size):
             raise TooLargeError
         if size < _LONG:
             del seen[key]
@@ -176,7 +176,7 @@ class _Encoder:
 
     def count_numbers(self, values: list[Any]) -> bool:
         """Measure a list of plain numbers, such as an embedding, at the speed of C. False if it is anything else."""
-        if len(values) > MAX_BYTES:
+        if is_too_large(len(values)):
             raise TooLargeError
         if not _ATOMS.issuperset(map(type, values)):
             return False
@@ -188,7 +188,7 @@ class _Encoder:
 
     def sort(self, node: list[Any]) -> None:
         """Order items by their encoding, which unlike their hash is the same in every process."""
-        if self.size > MAX_BYTES:
+        if is_too_large(self.size):
             raise TooLargeError
         if node[0] is wire.PAIRS:
             pairs = sorted((node[at : at + 2] for at in range(1, len(node), 2)), key=lambda pair: pack(pair[0]))
@@ -229,7 +229,7 @@ class _Chain:
         find_traceback = exceptions.full_traceback if owner.failure else exceptions.remote_traceback
         traceback = None if owner.canonical else find_traceback(error)
         owner.size += len(record.message) + len(traceback or "") + sum(map(len, record.notes))
-        if owner.size > MAX_BYTES:
+        if is_too_large(owner.size):
             raise TooLargeError
         self.replaced.clear()
         encoded: Record = record.with_values(self.attribute)._replace(
@@ -249,7 +249,7 @@ class _Chain:
         encoder.size = owner.size
         try:
             nodes = encoder.nodes([value], self.depth)
-            if encoder.size > MAX_BYTES:
+            if is_too_large(encoder.size):
                 raise TooLargeError
         except Exception as error:
             if owner.canonical:  # Two different objects may have one repr, and must not share a cache entry.

@@ -12,9 +12,11 @@ from typing import Any, TypeAlias
 
 from msgpack import ExtType, Packer, Unpacker, unpackb
 
+from funcgraph_dist import settings
 from funcgraph_dist.errors import SerializationError
 
 MAX_BYTES = 128 * 1024 * 1024
+_MAX_BYTES_WITH_BUCKET = 2**32 - 1  # No length in msgpack can be more.
 MAX_DEPTH = 200
 LARGE = 256 * 1024
 
@@ -45,13 +47,20 @@ class Raw:
 
 
 class TooLargeError(SerializationError):
-    """A value passes `MAX_BYTES`."""
+    """A value passes the limit."""
 
     def __init__(self) -> None:
+        limit, advice = f"{MAX_BYTES >> 20} MB", "Set FUNCGRAPH_BLOB_URL, which raises the limit to 4 GB, or put"
+        if settings.has_bucket():
+            limit, advice = "4 GB", "Put"
         super().__init__(
-            f"The value takes more than the limit of {MAX_BYTES >> 20} MB once encoded (an object counts each time "
-            "it is referred to). Put the data in a file or an object store and pass its name."
+            f"The value takes more than the limit of {limit} once encoded (an object counts each time "
+            f"it is referred to). {advice} the data in a file or an object store and pass its name."
         )
+
+
+def is_too_large(size: int) -> bool:
+    return size > MAX_BYTES and (size > _MAX_BYTES_WITH_BUCKET or not settings.has_bucket())
 
 
 def tag_of(node: Any) -> Tag | None:
@@ -108,21 +117,21 @@ def pack_large(node: Any) -> bytes:
         pieces += (rest[start:end], struct.pack(">BI", 0xC6, len(blob)), blob)
         start = end
     pieces.append(rest[start:])
-    if sum(map(len, pieces)) > MAX_BYTES:
+    if is_too_large(sum(map(len, pieces))):
         raise TooLargeError
     return b"".join(pieces)
 
 
 def unpack(data: bytes) -> Any:
     """The tree that `data` holds."""
-    if len(data) > MAX_BYTES:
+    if is_too_large(len(data)):
         raise TooLargeError
     # msgpack allocates a list as soon as it reads its length, so nested false lengths could claim a thousand times
     # the size of the data. Long lists are believed only once a pass that builds nothing has found all their items.
     try:
         return unpackb(data, ext_hook=_TAGS.get, max_ext_len=0, max_array_len=4096, unicode_errors="surrogatepass")
     except ValueError:
-        checker = Unpacker(max_buffer_size=MAX_BYTES)
+        checker = Unpacker(max_buffer_size=max(MAX_BYTES, len(data)))
         checker.feed(data)
         checker.skip()
         del checker

@@ -19,6 +19,7 @@ from funcgraph_dist.fleet.neighbours import App
 from funcgraph_dist.fleet.pool import Pool
 from funcgraph_dist.fleet.worker import WorkerStep
 from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.blobs import objects
 
 
 def new_app(transport: str, **options: Any) -> Any:
@@ -62,9 +63,13 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
         if settings.current().embedded:
             raise StorageError("A worker needs a real Redis. Set FUNCGRAPH_REDIS_URL, as in redis://localhost:6379/0.")
         keeper.describe(settings.current())
+        _choose_pool(sender)
         namespace.current()
     except (StorageError, ValueError) as error:
         raise SystemExit(str(error)) from None  # Celery would only log any other exception, and go on
+
+
+def _choose_pool(sender: Any) -> None:
     # A pool named in the settings would win even over `-P prefork`, so the default is put in here.
     command = click.get_current_context(silent=True)
     chosen = command and command.get_parameter_source("pool") is not click.core.ParameterSource.DEFAULT
@@ -72,6 +77,8 @@ def _prepare_worker(sender: Any, **_: Any) -> None:
         sender.pool_cls = Pool
         if not (command and command.params.get("concurrency")) and not app.conf.worker_concurrency:
             sender.concurrency = SYNC_SLOTS
+    if get_implementation(sender.pool_cls) is Prefork:
+        objects.leave_sweeping_to_children()
 
 
 def _quieten(**_: Any) -> None:

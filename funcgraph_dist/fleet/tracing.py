@@ -115,4 +115,4 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
         raise FuncgraphError(f"'{job.spec.task}' raised {error!r}.") from error
     finally:
         if message:
-            partition.flush()  # a child may be ended as soon as it returns
+            job.journal.flush()  # a child may be ended as soon as it returns

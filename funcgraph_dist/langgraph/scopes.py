@@ -160,7 +160,7 @@ class InnerNodeScope(NodeScope):
         runtime, outer, shared = get_runtime(), caller.surroundings, _shared(config)
         replay = graph.resuming or bool(runtime.execution_info and runtime.execution_info.node_attempt > 1)
         if replay:
-            caller.journal.partition.flush()  # It reads what its earlier attempt wrote.
+            caller.journal.flush()  # It reads what its earlier attempt wrote.
         shared[CONF].pop("thread_id", None)  # The graph was given one even if the run has none.
         # As under a nested entrypoint, calls get this graph's surroundings, and not the outer one's policies.
         surroundings = dataclasses.replace(

@@ -98,7 +98,7 @@ def _read_value(reader: Reader, run: RunView, payload: bytes, largest: int) -> A
         key = reader.keys("blobs", run.record["thread"])
         (size,) = reader.ask(["HSTRLEN", key, payload])
         root = reader.ask(["HGET", key, payload])[0] if size <= largest else None
-        if (size := pieces.size_of(root) if root else size) > largest:
+        if (size := pieces.size_of(root) if root else size) > largest or (root and pieces.is_object(root)):
             return {"__class__": "LargeValue", "bytes": size}
         if not (found := root and assemble(reader.ask, key, payload, root, reader.cipher())):
             return {"__class__": "LostValue"}

@@ -153,7 +153,7 @@ class NodeRun:
                     raise
             self._pause(delay)
             surroundings.previous = surroundings.previous and surroundings.previous.afresh()
-            self._journal.partition.flush()  # The next try reads what this one wrote.
+            self._journal.flush()  # The next try reads what this one wrote.
 
     def _pause(self, seconds: float) -> None:
         author, deadline = self._graph_run.author, time.monotonic() + seconds

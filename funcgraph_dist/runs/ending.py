@@ -133,7 +133,7 @@ def fail(author: Author, error: BaseException) -> None:
 
 def _take_back_answers(journal: Journal) -> list[Question]:
     """A `ReplayError` leaves the thread as it was: asking whatever nobody has acted on an answer to."""
-    journal.partition.flush()
+    journal.flush()
     asked = Outcome.unpack(journal.get([fields.OUTCOME])[0]).questions
     used = journal.get([fields.answer_used(each.id) for each in asked])
     questions = [each for each, is_used in zip(asked, used, strict=True) if not is_used]

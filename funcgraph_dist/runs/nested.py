@@ -69,7 +69,7 @@ class Nested(Invocation):
             return Result(self._caller.ledger.nest(self._graph.identity, self._encode(), self._run))
         finally:
             if self.log and self.log is not self._caller.surroundings.log:
-                self.journal.partition.flush()
+                self.journal.flush()
 
     def _run(self, name: str, replay: bool) -> Any:
         steps, journal = self._steps, self.journal
@@ -81,7 +81,7 @@ class Nested(Invocation):
         callers = [part.partition(":")[0] for part in self._caller.path]
         field = "/".join(["nested", *callers, self._graph.name])
         if remembers:
-            journal.partition.flush()  # An earlier use in this same caller may still be on its way.
+            journal.flush()  # An earlier use in this same caller may still be on its way.
             start = (
                 journal.get([fields.nested_start(name)])[0]
                 or Thread(journal.partition, journal.thread).get([field])[0]

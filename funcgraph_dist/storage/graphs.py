@@ -13,11 +13,12 @@ A large value or write is a reference to a blob, which its field holds.
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
 from funcgraph_dist import codec
 from funcgraph_dist.errors import StorageError
+from funcgraph_dist.storage.blobs import objects
 from funcgraph_dist.storage.blobs.blobs import Blobs
 from funcgraph_dist.storage.blobs.payloads import is_reference, payload_of
 from funcgraph_dist.storage.redis import commands
@@ -30,6 +31,8 @@ MOST_CHANNELS = 3000  # Lua can pass a command fewer than 8,000 arguments.
 _NAMES_PER_COMMAND = 1000
 _PAGE = 100
 _INLINE_BYTES = 2048
+
+_Make: TypeAlias = Callable[[Callable[[bytes], bytes]], Command[Stored]]
 
 
 class Record(NamedTuple):
@@ -154,17 +157,24 @@ class GraphThread:
             )
         return outcome
 
-    def _command(
-        self, make: Callable[[Callable[[bytes], bytes]], Command[Stored]], *, in_full: bool
-    ) -> Command[Stored]:
+    def _store_values(self, *makes: _Make) -> Stored:
+        """Several commands apply together, so Redis must not have to ask for one of them again."""
+        with objects.uploading(self._partition, self._blobs.owner) as upload:
+            return self._store(*(self._command(make, upload, in_full=len(makes) > 1) for make in makes))
+
+    def _command(self, make: _Make, upload: objects.Upload, *, in_full: bool) -> Command[Stored]:
         """`make` is given the function that turns a value into what is sent for it."""
 
         def send_as(data: bytes) -> bytes:
             payload = data and payload_of(data, self._cipher, _INLINE_BYTES)
-            return self._blobs.upload(payload, data, in_full=in_full) if is_reference(payload) else payload
+            if not is_reference(payload):
+                return payload
+            if record := upload(payload, data):
+                return self._blobs.upload_of_object(payload, data, record)
+            return self._blobs.upload(payload, data, in_full=in_full)
 
         command = make(send_as)
-        command.in_full = lambda: self._command(make, in_full=True)
+        command.in_full = lambda: self._command(make, upload, in_full=True)
         return command
 
     def put(self, record: Record, values: Mapping[str, bytes]) -> bool:
@@ -185,7 +195,7 @@ class GraphThread:
                 values={name: send_as(values.get(channel, b"")) for channel, name in record.values.items()},
             )
 
-        return self._store(self._command(make, in_full=False)) == "stored"
+        return self._store_values(make) == "stored"
 
     def put_writes(self, ns: str, id: str, writes: Sequence[Write]) -> None:
         def make(page: Sequence[Write], send_as: Callable[[bytes], bytes]) -> Command[Stored]:
@@ -202,7 +212,7 @@ class GraphThread:
         pages = [writes[at : at + _NAMES_PER_COMMAND] for at in range(0, len(writes), _NAMES_PER_COMMAND)]
         if pages:
             # They apply together, since a task with only some of its writes would be taken for finished.
-            self._store(*(self._command(functools.partial(make, page), in_full=len(pages) > 1) for page in pages))
+            self._store_values(*(functools.partial(make, page) for page in pages))
 
     def drop(self, doomed: Sequence[Record], kept: Sequence[Record]) -> None:
         """Delete checkpoints, with whatever the kept ones do not share."""

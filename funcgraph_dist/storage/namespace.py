@@ -6,6 +6,7 @@ import secrets
 import threading
 
 from funcgraph_dist import async_bridge, settings
+from funcgraph_dist.storage.blobs import objects
 from funcgraph_dist.storage.leased_key_spaces import LeasedKeySpaces
 from funcgraph_dist.storage.redis.partition import Partition
 
@@ -18,6 +19,11 @@ class Namespace:
     def __init__(self, chosen: settings.Settings) -> None:
         self.settings = chosen
         self.home = Partition(chosen, process_id=secrets.token_hex(6))  # This holds all that belongs to no thread.
+        try:
+            objects.join(self.home)
+        except BaseException:
+            self.home.close()
+            raise
         self.leased_key_spaces = LeasedKeySpaces(self.home)
 
     def partition_of(self, thread: str) -> Partition:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 from funcgraph_dist import codec
@@ -22,9 +23,10 @@ def encode(value: Any, what: str) -> bytes:
         raise SerializationError(f"Cannot encode {what}: {error}") from None
 
 
-def decode(data: bytes, what: str) -> Any:
+def load(fetch: Callable[[bytes], bytes], payload: bytes, what: str) -> Any:
+    """No variable here holds the data, so that the codec can free it before it builds the value."""
     try:
-        return codec.loads(data)
+        return codec.loads(fetch(payload))
     except SerializationError as error:
         raise SerializationError(f"Cannot decode {what}: {error}") from None
 

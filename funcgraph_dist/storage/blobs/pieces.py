@@ -8,6 +8,7 @@ the same way, until it is short. `lua/blobs.lua` reads these records too. Each i
     e  one of those two records, encrypted
     n  a node: the size of the whole value if it is the root, and its children's digests
     b  a bundle, which the cache makes: all of a value's pieces in order, each after its length
+    o  an object in the bucket, which is always a root: the value's size, and the object's name
 
 A record without the mark is a whole value, as format 1 stored it.
 """
@@ -24,6 +25,7 @@ from funcgraph_dist.errors import SerializationError
 from funcgraph_dist.storage.encryption import Cipher
 
 RAW, COMPRESSED, ENCRYPTED, NODE, BUNDLE = b"\xc1r", b"\xc1z", b"\xc1e", b"\xc1n", b"\xc1b"
+OBJECT, OBJECT_RECORD_BYTES = b"\xc1o", 40
 _DIGEST, _SIZE, _LENGTH = 16, 6, 4  # These are numbers of bytes.
 
 _LARGEST_WHOLE = 4096
@@ -57,6 +59,10 @@ def cut(data: bytes, cipher: Cipher) -> Tree:
         level = [hashlib.sha256(b"".join(node)).digest()[_DIGEST:] for node in nodes]
         parts.update(zip(level, nodes, strict=True))
     return Tree((head, *level), parts, compresses)
+
+
+def uncut(data: bytes) -> Tree:
+    return Tree(data, {}, _compresses(memoryview(data)))
 
 
 def _compresses(view: memoryview) -> bool:
@@ -152,4 +158,16 @@ def _bundled(bundle: bytes) -> Iterator[bytes]:
 
 def size_of(root: bytes) -> int:
     """The size of a value, from its root's record. It may be less than that if the record is not a node."""
-    return int.from_bytes(root[2 : 2 + _SIZE]) if root[:2] == NODE else len(root)
+    return int.from_bytes(root[2 : 2 + _SIZE]) if root[:2] in (NODE, OBJECT) else len(root)
+
+
+def object_record(name: str, size: int) -> bytes:
+    return OBJECT + size.to_bytes(_SIZE) + name.encode()
+
+
+def object_name(record: bytes) -> str:
+    return record[2 + _SIZE : OBJECT_RECORD_BYTES].decode()
+
+
+def is_object(record: bytes) -> bool:
+    return record[:2] == OBJECT

@@ -453,6 +453,30 @@ def cache_clear(*, key_space: str) -> Command[None]:
     return Command("cache_clear", (key_space,), _nothing)
 
 
+# Objects
+
+
+def begin_upload(
+    *, address: str, ticket: str, name: str, owner: str, reference: bytes, sample: Sequence[bytes]
+) -> Command[tuple[str, str]]:
+    """Hold an object until `end_upload`. `sample` has digests of some of the value's pieces.
+
+    The reply is "held" and this name or that of the owner's object of the same value; or "pieces", if the value is
+    better kept in those; or "elsewhere" and the address of the namespace's bucket.
+    """
+    arguments: tuple[Argument, ...] = (address, ticket, name, owner, reference, *sample)
+    return Command("begin_upload", arguments, lambda reply: (_word(reply), reply[1].decode()))
+
+
+def end_upload(*, ticket: str, name: str) -> Command[None]:
+    return Command("end_upload", (ticket, name), _nothing)
+
+
+def forget_objects(*, names: Sequence[bytes]) -> Command[None]:
+    """These have been deleted from the bucket."""
+    return Command("forget_objects", tuple(names), _nothing)
+
+
 # Threads and key spaces
 
 

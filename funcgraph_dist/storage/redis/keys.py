@@ -54,6 +54,13 @@ KEYS = {
     "shares": "hash, per owner: how many more than one hold each piece",
     "released": "list, per owner: pieces that have lost a holder, which has yet to be counted",
     "index": "zset, per status and entrypoint (either may be empty, for all): runs, by start time",
+    # Values in the bucket, which `lua/objects.lua` explains.
+    "bucket": "string: the bucket's URL, without its login and options; kept",
+    "objects": "hash: each object, to how many owners and uploads hold it",
+    "named": "hash, per owner (also a cache or a store): how often it names each object, and objects of each likeness",
+    "disowned": "hash, per deleted owner: what it named and has yet to let go of",
+    "disownings": "string: a counter that numbers those; kept",
+    "unnamed": "set: objects that nothing holds, until a process has deleted them",
     # Threads, caches and stores, each within a key space.
     "thread": "hash, per thread: its checkpoints by number, its oldest, its head and its latest run",
     "runs": "list, per thread: its runs",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from funcgraph_dist import codec
 from funcgraph_dist.errors import SerializationError, StorageError
+from funcgraph_dist.storage.blobs import objects, payloads, pieces
 from funcgraph_dist.storage.redis import commands
 from funcgraph_dist.storage.redis.partition import Partition
 from funcgraph_dist.storage.store.items import Item, Namespace, fits
@@ -35,12 +36,14 @@ class ItemTable:
     def put(self, namespace: Namespace, key: str, value: Any, ttl_ms: int) -> None:
         name = _name(namespace, key)
         try:
-            payload = self._partition.cipher.seal(codec.dumps(value))
+            data = codec.dumps(value)
         except SerializationError as error:
             raise SerializationError(f"Cannot store {_title(namespace, key)}. {error}") from error
-        outcome = self._partition.ask(
-            commands.store_put(key_space=self._key_space, name=name, ttl_ms=ttl_ms, value=payload)
-        )
+        with objects.uploading(self._partition, "") as upload:
+            payload = self._payload_of(data, upload)
+            outcome = self._partition.ask(
+                commands.store_put(key_space=self._key_space, name=name, ttl_ms=ttl_ms, value=payload)
+            )
         if outcome == "full":
             raise StorageError(
                 f"Cannot store {_title(namespace, key)}: Redis is out of memory. "
@@ -51,6 +54,14 @@ class ItemTable:
                 f"Cannot store {_title(namespace, key)}: its InMemoryStore is gone. "
                 "Use RedisStore for data that must outlast an object or a process."
             )
+
+    def _payload_of(self, data: bytes, upload: objects.Upload) -> bytes:
+        """An item in the bucket is stored as its object's record and its reference."""
+        if objects.is_large(self._partition, data):
+            reference = payloads.payload_of(data, self._partition.cipher, 0)
+            if record := upload(reference, data):
+                return record + reference
+        return self._partition.cipher.seal(data)
 
     def delete(self, namespace: Namespace, key: str) -> None:
         self._partition.ask(commands.store_delete(key_space=self._key_space, name=_name(namespace, key)))
@@ -106,11 +117,25 @@ class ItemTable:
         for name, payload, facts in zip(names, values[::2], values[1::2], strict=True):
             if payload is not None:
                 created, updated, _, due = map(int, facts.split())
-                if not 0 < due <= _milliseconds(time):
-                    yield Found(
-                        _item(name, self._partition.cipher.open(payload, "An item of the store"), created, updated),
-                        due > 0,
-                    )
+                if 0 < due <= _milliseconds(time):
+                    continue
+                data = self._open(key, name, payload)
+                if data is not None:
+                    yield Found(_item(name, data, created, updated), due > 0)
+                else:
+                    yield from self._fetch([name])
+
+    def _open(self, key: str, name: bytes, stored: bytes) -> bytes | None:
+        """The encoded value, or None if the item has just changed and its object has gone."""
+        if not pieces.is_object(stored):
+            return self._partition.cipher.open(stored, "An item of the store")
+        record, reference = stored[: pieces.OBJECT_RECORD_BYTES], stored[pieces.OBJECT_RECORD_BYTES :]
+        try:
+            return objects.aside(lambda: objects.objects_in(self._partition).download(record, reference))
+        except objects.LostObjectError as error:
+            if self._partition.read(("HGET", key, name)) == [stored]:
+                raise StorageError(str(error)) from None
+            return None
 
     def _sweep(self) -> None:
         """Expired items that the timer has yet to delete would shift a page, or keep an empty namespace listed."""

@@ -71,6 +71,7 @@ function Blobs.hold(plan, is_for_good)
     local record = plan.new[name]
     if not record then return is_for_good or redis_call('HINCRBY', shares, name, 1) end
     plan.new[name] = nil
+    Objects.name(plan.owner, record)
     -- Children come first, so that an error leaves no node without them.
     for _, child in ipairs(children_of(record)) do
       hold(child)
@@ -116,6 +117,7 @@ function on_timer.free(owner)
       local children = children_of(record)
       spend(#record / BYTES_PER_STEP)
       redis_call('HDEL', blobs, name)
+      Objects.unname(owner, record)
       if #children > 0 then redis_call('RPUSH', released, unpack(children)) end
     end
   end
@@ -128,11 +130,20 @@ function Blobs.delete_owner(owner)
   for _, name in ipairs(KEYS_OF_AN_OWNER) do
     redis_call('UNLINK', key(name, owner))
   end
+  Objects.delete_owner(owner)
+end
+on_timer.blobs = Blobs.delete_owner
+
+-- A key that expires would not let go of its objects.
+function Blobs.expire_owner(owner, due)
+  redis_call('PEXPIREAT', key('blobs', owner), due)
+  if Objects.has_any(owner) then Timers.set('blobs', owner, due) end
 end
 
 function Blobs.copy_owner(source, target)
   -- A target that has just been emptied may still have pieces to let go of, and they must not be taken for these.
   Blobs.delete_owner(target)
+  Objects.copy_owner(source, target)
   for _, name in ipairs(KEYS_OF_AN_OWNER) do
     redis_call('COPY', key(name, source), key(name, target))
   end

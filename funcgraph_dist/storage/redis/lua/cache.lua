@@ -6,7 +6,12 @@
 Cache.ALL_SURROUNDINGS = 'configurable context'
 local MOST_READ_LISTS = 16
 
+function Cache.owner_of(key_space) return 'cache ' .. key_space end
+
 function Cache.drop(key_space, entry)
+  -- A clearing scans the fields, so it may name the blob's own.
+  local blob = string.sub(entry, -5) == ':blob' and entry or entry .. ':blob'
+  Objects.unname_field(Cache.owner_of(key_space), key('cache', key_space), blob)
   redis_call('HDEL', key('cache', key_space), entry, entry .. ':blob')
   redis_call('ZREM', key('cache_expiry', key_space), entry)
 end
@@ -25,7 +30,11 @@ local function store_entry(request, entry, payload, run)
   local cache = key('cache', request.key_space)
   Cache.drop(request.key_space, entry)
   -- A large result is a reference to a blob, which is kept beside it, since the thread that made it may go.
-  if Blobs.is_reference(payload) then redis_call('HSET', cache, entry .. ':blob', Blobs.bundle(run, payload)) end
+  if Blobs.is_reference(payload) then
+    local record = Blobs.bundle(run, payload)
+    Objects.name(Cache.owner_of(request.key_space), record)
+    redis_call('HSET', cache, entry .. ':blob', record)
+  end
   redis_call('HSET', cache, entry, payload)
   if request.ttl > 0 then
     redis_call('ZADD', key('cache_expiry', request.key_space), now + request.ttl, entry)

@@ -178,6 +178,6 @@ function Runs.after_saving(run)
   if not run.thread then
     local expiry = run.ended + (run.events and KEEP_EVENTS or KEEP_UNSAVED)
     redis_call('PEXPIREAT', key('journal', run.id), expiry)
-    redis_call('PEXPIREAT', key('blobs', run.id), expiry)
+    Blobs.expire_owner(run.id, expiry)
   end
 end

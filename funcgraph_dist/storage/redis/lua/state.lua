@@ -5,6 +5,7 @@
 
 local Records, Timers, Messages, Events, Garbage, Encryption = {}, {}, {}, {}, {}, {}
 local Lanes, Limits, Crews, Slots, Queue, Admission, Blame = {}, {}, {}, {}, {}, {}, {}
+local Objects = {}
 local Blobs, Cache, Calls, Runs, Threads, Processes, Upgrade, Batch = {}, {}, {}, {}, {}, {}, {}, {}
 
 -- These have a function for each command that `commands.py` can send, and for each kind of timer.

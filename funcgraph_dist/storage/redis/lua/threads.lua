@@ -35,6 +35,8 @@ function Threads.delete_key_space(key_space)
   for _, name in ipairs({ 'cache', 'cache_expiry', 'store', 'store_index', 'store_expiry' }) do
     redis_call('UNLINK', key(name, key_space))
   end
+  Objects.delete_owner(Cache.owner_of(key_space))
+  Objects.delete_owner('store ' .. key_space)
   Timers.clear('cache', key_space)
   Timers.clear('store', key_space)
   while work_left > 0 do

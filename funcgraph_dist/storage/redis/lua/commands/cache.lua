@@ -32,5 +32,6 @@ function commands.cache_mark_keyed(key_space) redis_call('HSET', key('cache', ke
 
 function commands.cache_clear(key_space)
   redis_call('UNLINK', key('cache', key_space))
+  Objects.delete_owner(Cache.owner_of(key_space))
   redis_call('UNLINK', key('cache_expiry', key_space))
 end

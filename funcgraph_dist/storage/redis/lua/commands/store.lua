@@ -21,6 +21,7 @@ end
 function commands.store_delete(key_space, name)
   local created = facts_of(key_space, name)
   if created then redis_call('ZREM', key('store_index', key_space), index_entry(name, created)) end
+  Objects.unname_field('store ' .. key_space, key('store', key_space), name)
   redis_call('HDEL', key('store', key_space), name, '\0' .. name)
   redis_call('ZREM', key('store_expiry', key_space), name)
 end
@@ -48,6 +49,7 @@ function commands.store_put(key_space, name, ttl, value)
   local owner = string.match(key_space, '^(%w+)%.')
   if owner and redis_call('SISMEMBER', key('spaces', owner), key_space) == 0 then return { 'gone' } end
 
+  Objects.name('store ' .. key_space, value)
   local updated = string.format('%010d%06d', time[1], time[2])
   local created, _, _, due = facts_of(key_space, name)
   if not created or (due ~= '0' and tonumber(due) <= now) then
@@ -55,6 +57,7 @@ function commands.store_put(key_space, name, ttl, value)
     created = updated
     redis_call('ZADD', key('store_index', key_space), 0, index_entry(name, created))
   end
+  Objects.unname_field('store ' .. key_space, key('store', key_space), name)
   redis_call('HSET', key('store', key_space), name, value)
   set_facts(key_space, name, created, updated, ttl)
   if ttl ~= '0' then Timers.set_no_later_than('store', key_space, now + ttl) end
