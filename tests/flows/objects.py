@@ -2,7 +2,7 @@
 
 import asyncio
 
-from funcgraph_dist import entrypoint, task
+from funcgraph_dist import RedisSaver, entrypoint, get_stream_writer, interrupt, task
 
 
 @task
@@ -23,3 +23,14 @@ def once(data):
 @entrypoint()
 async def each(values):
     return await asyncio.gather(*map(areverse, values))
+
+
+@task
+def chunk(data):
+    get_stream_writer()(data[::-1])
+    return interrupt(data) == data
+
+
+@entrypoint(checkpointer=RedisSaver())
+def asking(data):
+    return chunk(data).result()

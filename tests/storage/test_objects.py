@@ -9,7 +9,16 @@ import pytest
 import zstandard
 from langgraph.graph import START, StateGraph
 
-from funcgraph_dist import RedisCache, RedisSaver, RedisStore, SerializationError, StorageError, configure, entrypoint
+from funcgraph_dist import (
+    Command,
+    RedisCache,
+    RedisSaver,
+    RedisStore,
+    SerializationError,
+    StorageError,
+    configure,
+    entrypoint,
+)
 from funcgraph_dist.langgraph import RedisCheckpointSaver
 from tests.flows import growth, objects
 from tests.flows.faults import key, keys
@@ -101,6 +110,13 @@ def test_dropped_runs_free_their_objects_but_not_those_of_a_later_thread(fleet, 
     wait_for(lambda: not old.exists(), what="the deletion")
     forget(fleet)
     assert keep.get_state(thread).values == noise(2)
+
+
+def test_chunks_questions_answers_and_started_runs(fleet, folder, thread):
+    fleet.start_worker(**ONLY_THESE)
+    assert list(objects.asking.stream(noise(1), thread, stream_mode="custom")) == [noise(1)[::-1]]
+    assert objects.asking.start(Command(resume=noise(1)), thread).result() is True
+    assert len(files(folder)) == 2 and stored(fleet) < MB
 
 
 def test_the_store(fleet, folder):

@@ -6,7 +6,7 @@
 
 local OBJECT, FIRST, LAST, LIKENESS = '\193o', 9, 40, 8
 local LONGEST_FIELD = 128 -- A field that is longer holds a value, and is not worth reading to find that out.
-local LEASES_BETWEEN_CHECKS = 3
+local LEASES_PER_CHECK = 3
 
 local function name_in(record)
   return record and string.sub(record, 1, 2) == OBJECT and string.sub(record, FIRST, LAST) or nil
@@ -87,9 +87,7 @@ end
 -- An upload's hold is its timer.
 local function subject_of(ticket, name) return me.id .. ' ' .. ticket .. ' ' .. name end
 
-local function check_later(subject, process)
-  Timers.set('upload', subject, now + LEASES_BETWEEN_CHECKS * process.lease)
-end
+local function check_later(subject, process) Timers.set('upload', subject, now + LEASES_PER_CHECK * process.lease) end
 
 function Objects.begin_upload(ticket, name)
   hold(name)
