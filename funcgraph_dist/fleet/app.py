@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 import click
-from celery import _state, signals
+from celery import signals
 from celery.concurrency import get_implementation
 from celery.concurrency.prefork import TaskPool as Prefork
 
@@ -86,12 +86,6 @@ def _quieten(**_: Any) -> None:
     warnings.filterwarnings("ignore", "(?s).*worker_cancel_long_running_tasks_on_connection_loss")
 
 
-def _restore_default(**_: Any) -> None:
-    """A child of the prefork pool makes its app the default without asking it."""
-    if _state.default_app is app:
-        app.set_default()
-
-
 def _forget_connections() -> None:
     """Celery keeps connections, and key prefixes with them. kombu shares its pools by URL, so the label changes too."""
     app.conf.broker_url = f"redis://funcgraph-{next(_labels)}"
@@ -102,7 +96,7 @@ def _forget_connections() -> None:
 _labels = itertools.count()
 settings.on_change.append(_forget_connections)
 signals.worker_init.connect(_prepare_worker)
-signals.worker_process_init.connect(_restore_default)
+signals.worker_process_init.connect(app.restore_default)
 signals.celeryd_after_setup.connect(_quieten)
 signals.after_setup_logger.connect(logs.add_context)
 signals.after_setup_task_logger.connect(logs.add_context)

@@ -24,6 +24,8 @@ class _OwnSettings(Settings):  # type: ignore[misc]
 class App(Celery):  # type: ignore[misc]
     """It is Celery's current app, which `@shared_task` sends through, only while the process has no other."""
 
+    _usual_default: Any = None
+
     def on_init(self) -> None:
         object.__setattr__(self._conf, "__class__", _OwnSettings)  # Plain assignment would store a setting.
 
@@ -33,7 +35,16 @@ class App(Celery):  # type: ignore[misc]
             # The choice is made at each use, since a task may be the first to import the user's app.
             _state.set_default_app(Proxy(lambda: _users_app() or self))
 
-    set_current = set_default
+    def set_current(self) -> None:
+        """A worker calls this once it has imported the user's modules. From then on all its threads agree."""
+        self.set_default()
+        _state._set_current_app(None)
+        self._usual_default = _state.default_app
+
+    def restore_default(self, **_: Any) -> None:
+        """A child of the prefork pool makes this the default without asking it."""
+        if _state.default_app is self:
+            _state.set_default_app(self._usual_default)
 
 
 def share_current_app() -> None:

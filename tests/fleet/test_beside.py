@@ -169,7 +169,9 @@ def test_a_worker_in_a_project_with_its_own_app(fleet, shop, log):
 @pytest.mark.fleet(lease_seconds=10)
 def test_prefork_sends_to_the_users_app_and_logging_flags_still_apply(fleet, shop, tmp_path):
     flags = "-P", "prefork", "-c", "1", "-l", "INFO", "-f", tmp_path / "worker.log"
-    worker = fleet.start_worker(*flags, include=["mail_app", "shop"], **shop)
+    two_apps = "from mail_app import *; app.set_default(); later = Celery('other', broker='memory://')"
+    (tmp_path / "two_apps.py").write_text(two_apps)
+    worker = fleet.start_worker(*flags, include=["two_apps", "shop"], **shop)
     run_python("from shop import *; sends.invoke(0); call.invoke('talk')", **shop)
     assert mails(fleet) == 2
     assert "shop says order placed" in worker.output()
