@@ -11,6 +11,8 @@ around_function: list[Callable[[Any], AbstractContextManager[object]]] = []
 describe_call: list[Callable[[], dict[str, Any]]] = []
 # Each is given what a function raised, and returns that or a clearer error.
 explain: list[Callable[[BaseException], BaseException]] = []
+# Each is given the identity and arguments of a call that names no queue, and may choose one.
+route: list[Callable[[str, tuple[Any, ...], dict[str, Any]], str | None]] = []
 
 
 def call_extra() -> dict[str, Any]:

@@ -79,7 +79,7 @@ class Ledger:
         self._in_flight = InFlight(caller, self._completions)
         self._lock = self._completions.lock
         self._encoder = Encoder()
-        self._lanes: dict[TaskOptions, Lane] = {}
+        self._lanes: dict[tuple[TaskOptions, str], Lane] = {}
 
     def listen(self) -> None:
         """Have the outcomes of the caller's calls brought here."""
@@ -98,8 +98,9 @@ class Ledger:
     def call(self, task: TaskOptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SyncAsyncFuture[Any]:
         caller, function = self._caller, task.function
         caller.check()
-        if (lane := self._lanes.get(task)) is None:
-            lane = self._lanes[task] = queueing.prepare_lane(task, caller)
+        queue = queueing.queue_of(task, args, kwargs)
+        if (lane := self._lanes.get((task, queue))) is None:
+            lane = self._lanes[task, queue] = queueing.prepare_lane(task, queue, caller)
         what = f"an argument of '{function.name}'"
         positional = [self._encoder.encode(value, what) for value in args]
         named = {name: self._encoder.encode(value, what) for name, value in kwargs.items()}
@@ -108,6 +109,8 @@ class Ledger:
             target.lane, target.costs = queueing.apply_limits(task, lane, args, kwargs, self._journal.cipher)
         if task.overrides and not lane.is_local:
             target.overrides = task.overrides.encode(caller.author)
+        if dispatch.is_publishing_heard() and not lane.is_local:
+            target.arguments = args, kwargs
         return self._start(Call(function.name, target), "call", function.identity, positional, named)
 
     def sleep(self, seconds: float) -> SyncAsyncFuture[None]:
@@ -199,7 +202,14 @@ class Ledger:
         name, packed = self._path.extend(spec, values)
         future.bind(name, spec.branch)
         self._in_flight.expect(future)
-        self._in_flight.send(future.call, packed)
+        target = future.call.target
+        if isinstance(target, Queued) and target.arguments:
+            call_id = f"{self._journal.run_id}-{name}"
+            with dispatch.fleet().publishing(self._journal, call_id, target, packed) as with_headers:
+                self._in_flight.send(future.call, with_headers)
+            target.arguments = None
+        else:
+            self._in_flight.send(future.call, packed)
 
     def _take_back(self, future: SyncAsyncFuture[Any], spec: Spec, values: list[bytes]) -> bool:
         """The future was lent another branch's record. Make it a new call, unless it has been seen to complete."""

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from funcgraph_dist.calls import limits, policies
+from funcgraph_dist.calls import hooks, limits, policies
 from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.caller import Caller
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.overrides import Overrides
 from funcgraph_dist.errors import UnknownTaskError
+from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage import cache
 from funcgraph_dist.storage.encryption import Cipher
 from funcgraph_dist.storage.redis.commands import CacheRequest
 from funcgraph_dist.storage.redis.lanes import Lane, LaneLimit, SlotKind
-from funcgraph_dist.types import Batch, CachePolicy, Limit, to_seconds
+from funcgraph_dist.types import Batch, CachePolicy, Limit, check_name, to_seconds
 
 _DEEPEST = 200
 
@@ -24,7 +25,7 @@ class TaskOptions(Protocol):
 
     function: Function
     cache_policy: CachePolicy | None
-    queue: str
+    queue: str | None
     priority: int
     limits: tuple[Limit, ...]
     batch: Batch | None
@@ -32,7 +33,21 @@ class TaskOptions(Protocol):
     local: bool
 
 
-def prepare_lane(task: TaskOptions, caller: Caller) -> Lane:
+def check_queue(queue: str) -> None:
+    check_name(queue, "queue")
+    if "," in queue or queue.startswith("@") or queue != queue.strip():
+        raise ValueError(f"No worker could serve the queue {queue!r}. Name it without a comma, '@' or outer spaces.")
+
+
+def queue_of(task: TaskOptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    if task.queue is None and not task.local:
+        for route in hooks.route:
+            if queue := route(task.function.identity, args, kwargs):
+                return queue
+    return task.queue or DEFAULT_QUEUE
+
+
+def prepare_lane(task: TaskOptions, queue: str, caller: Caller) -> Lane:
     """Make sure that a call from this caller can be run, and return its lane before any keys."""
     function, author = task.function, caller.author
     if author.is_leaf:
@@ -43,7 +58,6 @@ def prepare_lane(task: TaskOptions, caller: Caller) -> Lane:
     if author.depth >= _DEEPEST:
         raise RecursionError(f"'{function.name}' was called {_DEEPEST} tasks deep, which is the limit.")
     kind: SlotKind = "async" if function.is_async else "sync"
-    queue = task.queue
     if _runs_here(task, author):
         kind = "local-async" if function.is_async else "local"
         queue = author.host.local_queue()

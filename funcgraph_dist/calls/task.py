@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from funcgraph_dist import async_bridge
-from funcgraph_dist.calls import batching, limits, policies, registry
+from funcgraph_dist.calls import batching, limits, policies, queueing, registry
 from funcgraph_dist.calls.author import Author
 from funcgraph_dist.calls.context import current_scope
 from funcgraph_dist.calls.function import Function
 from funcgraph_dist.calls.overrides import Overrides
 from funcgraph_dist.futures.future import SyncAsyncFuture
-from funcgraph_dist.settings import DEFAULT_QUEUE
 from funcgraph_dist.storage.cache import RedisCache
 from funcgraph_dist.types import (
     Batch,
@@ -23,7 +22,6 @@ from funcgraph_dist.types import (
     Seconds,
     TimeoutPolicy,
     check_count,
-    check_name,
 )
 
 P = ParamSpec("P")
@@ -62,7 +60,7 @@ class Task(Generic[P, T]):
         self.cache_policy = cache_policy
         self.timeout = self.function.timeout
         self.local = local
-        self.queue = DEFAULT_QUEUE if queue is None else self._checked_queue(queue)
+        self.queue = None if queue is None else self._checked_queue(queue)
         self.priority = _checked_priority(priority)
         self.limits = limits.checked(limit)
         self.batch = batch
@@ -91,7 +89,7 @@ class Task(Generic[P, T]):
             raise TypeError(f"with_options() cannot change {unknown[0]!r}. It takes {known}.")
         task, overrides = copy.copy(self), self.overrides or Overrides()
         if "queue" in options:
-            task.queue = DEFAULT_QUEUE if options["queue"] is None else self._checked_queue(options["queue"])
+            task.queue = None if options["queue"] is None else self._checked_queue(options["queue"])
         if "priority" in options:
             task.priority = _checked_priority(options["priority"])
         if "limit" in options:
@@ -115,11 +113,7 @@ class Task(Generic[P, T]):
         return self.with_options(**{name: value for name, value in given.items() if value is not None})
 
     def _checked_queue(self, queue: str) -> str:
-        check_name(queue, "queue")
-        if "," in queue or queue.startswith("@") or queue != queue.strip():
-            raise ValueError(
-                f"No worker could serve the queue {queue!r}. Name it without a comma, '@' or outer spaces."
-            )
+        queueing.check_queue(queue)
         if self.local:
             raise ValueError(
                 f"'{self.__name__}' has both local=True and a queue. A local task runs in its caller: drop one."

@@ -1,5 +1,6 @@
 """The Celery app, and what `celery -A workers worker` does beyond the stock."""
 
+import functools
 import itertools
 import warnings
 from typing import Any
@@ -11,8 +12,9 @@ from celery.concurrency.prefork import TaskPool as Prefork
 
 from funcgraph_dist import settings
 from funcgraph_dist.attempts.executors import SYNC_SLOTS
+from funcgraph_dist.calls import hooks
 from funcgraph_dist.errors import StorageError
-from funcgraph_dist.fleet import databases, keeper, logs
+from funcgraph_dist.fleet import databases, keeper, logs, revoking, routing
 from funcgraph_dist.fleet.command_line import was_typed
 from funcgraph_dist.fleet.lifecycle import ProcessStep
 from funcgraph_dist.fleet.neighbours import App
@@ -26,6 +28,7 @@ def new_app(transport: str, **options: Any) -> Any:
     made = App(
         "funcgraph_dist",
         backend="funcgraph_dist.fleet.backend:JournalBackend",
+        control=revoking.Control,
         loader="funcgraph_dist.fleet.loader:Loader",
         log="funcgraph_dist.fleet.logs:Logging",
         set_as_current=False,
@@ -95,6 +98,7 @@ def _forget_connections() -> None:
 
 _labels = itertools.count()
 settings.on_change.append(_forget_connections)
+hooks.route.append(functools.partial(routing.queue_for, app))
 signals.worker_init.connect(_prepare_worker)
 signals.worker_process_init.connect(app.restore_default)
 signals.celeryd_after_setup.connect(_quieten)

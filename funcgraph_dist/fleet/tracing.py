@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from celery import Task, signals
+from celery.app import trace
 from celery.exceptions import Ignore, Retry
 
 from funcgraph_dist.attempts.attempt import run_attempt
@@ -13,6 +14,7 @@ from funcgraph_dist.attempts.process import process_in
 from funcgraph_dist.calls import registry
 from funcgraph_dist.calls.task import Task as OurTask
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError
+from funcgraph_dist.fleet import by_name, headers
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.runs import started
 from funcgraph_dist.runs.graph import Pregel
@@ -30,16 +32,19 @@ class Message:
     content_type = content_encoding = None
     properties: dict[str, Any] = {}  # noqa: RUF012
 
-    def __init__(self, job: Job, *, whole: bool) -> None:
+    def __init__(self, job: Job, *, whole: bool, sends_events: bool) -> None:
         run_id = job.journal.run_id
+        custom = headers.of(job)
         self.headers = {
+            **custom,
             "task": job.spec.task,
             "id": job.call_id,
             "root_id": run_id,
             "retries": job.granted.failures,
             "fence": job.fence,
             "thread": job.journal.thread,
-            "headers": {},  # without this, Celery sifts the others for custom ones, in each attempt
+            "sends_events": sends_events,
+            "headers": custom,  # without this, Celery sifts the others for custom ones, in each attempt
         }
         self.delivery_info = {"exchange": "", "routing_key": job.lane.queue}
         self.payload: tuple[list[Any], dict[str, Any], dict[str, Any]]
@@ -59,7 +64,7 @@ def celery_task(identity: str) -> Any:
         "reject_on_worker_lost": True,
         "typing": False,
     }
-    return type(identity, (Task,), options | {"run": staticmethod(_run), "__module__": __name__})()
+    return type(identity, (Task,), options | {"run": _receive, "__module__": __name__})()
 
 
 def _partition() -> Partition:
@@ -72,19 +77,35 @@ def _partition() -> Partition:
             time.sleep(1)
 
 
-def _run_batched(task: OurTask[..., Any], job: Job) -> object:
-    if job.is_leaf:
+def _receive(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    request = task.request
+    if request.get("fence") is None:
+        return by_name.receive(task, args, kwargs)
+    return _run(request.sends_events, *args)
+
+
+def _run_task(task: OurTask[..., Any], job: Job, *, sends_events: bool) -> object:
+    if task.batch and job.is_leaf:
         raise FuncgraphError(
             f"'{task.__name__}' is batched, and Celery's stock pools cannot gather calls. "
             "Run it on the default pool: start its worker without -P."
         )
     result = run_attempt(task, job)
-    # Celery takes the repr of every result for its log and events. That of a vector costs more than the whole call.
-    is_wanted = signals.task_success.receivers or signals.task_postrun.receivers
+    # A batch exists to be fast, so its results stay out of the log and the events.
+    return _for_celery(result, is_shown=not task.batch and _shows_results(sends_events))
+
+
+def _shows_results(sends_events: bool) -> bool:
+    return sends_events or trace.logger.isEnabledFor(logging.INFO)
+
+
+def _for_celery(result: object, *, is_shown: bool) -> object:
+    """Celery takes the repr of every result, read or not. That of a vector costs more than the whole call."""
+    is_wanted = is_shown or signals.task_success.receivers or signals.task_postrun.receivers
     return result if is_wanted else f"<{type(result).__name__}>"
 
 
-def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
+def _run(sends_events: bool, fence: str, worker_id: str = "", *message: bytes) -> Any:
     partition = _partition()
     jobs = process_in(partition).jobs
     job = jobs.live.get(fence)
@@ -96,9 +117,9 @@ def _run(fence: str, worker_id: str = "", *message: bytes) -> Any:
     try:
         runnable = registry.find(job.spec.kind, job.spec.task)
         if isinstance(runnable, OurTask):
-            return _run_batched(runnable, job) if runnable.batch else run_attempt(runnable, job)
+            return _run_task(runnable, job, sends_events=sends_events)
         if isinstance(runnable, Pregel):
-            return started.coordinate(runnable, job)
+            return _for_celery(started.coordinate(runnable, job), is_shown=_shows_results(sends_events))
         raise fault_error("unknown", job.spec.task)
     except (Paused, HandedBack):
         raise Ignore from None

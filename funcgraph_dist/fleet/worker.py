@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from celery import bootsteps, signals
-from celery.app.trace import build_tracer
+from celery.app import trace
 from celery.worker import state
 
 from funcgraph_dist import async_bridge
@@ -111,13 +111,12 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 self._partition.send(offer)
 
     def _add_task(self, kind: str, identity: str) -> Any:
-        if kind == "run" and not self._is_default:  # a body waits for children, which other pools cannot
-            return None
         app = self._worker.app
         if identity not in self._known:
             self._known.add(identity)
             app.register_task(tracing.celery_task(identity))
-        return app.tasks[identity]
+        # A body waits for children, which other pools cannot. They can still start a run that is sent by name.
+        return None if kind == "run" and not self._is_default else app.tasks[identity]
 
     def _learn(self, kind: str, identity: str) -> None:
         consumer = self._worker.consumer
@@ -125,7 +124,10 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             if (task := self._add_task(kind, identity)) is None:
                 return
             if task.name not in consumer.strategies:
-                task.__trace__ = build_tracer(task.name, task, consumer.app.loader, consumer.hostname, app=consumer.app)
+                # It is looked up late, since Sentry replaces it.
+                task.__trace__ = trace.build_tracer(
+                    task.name, task, consumer.app.loader, consumer.hostname, app=consumer.app
+                )
                 consumer.strategies[task.name] = task.start_strategy(consumer.app, consumer)
             # A module may define hundreds, so they are offered together: at the next tick, or embedded the next call.
             self._runnable.add(task.name)
@@ -142,7 +144,10 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._worker.consumer.call_soon(self._consume, job)
 
     def _consume(self, job: Job) -> None:
-        consumer, message = self._worker.consumer, tracing.Message(job, whole=not self._is_default)
+        consumer = self._worker.consumer
+        events = consumer.event_dispatcher
+        sends_events = bool(events and events.enabled and (not events.groups or "task" in events.groups))
+        message = tracing.Message(job, whole=not self._is_default, sends_events=sends_events)
         try:
             consumer.strategies[job.spec.task](
                 message,

@@ -17,6 +17,8 @@ class Queued:
     cache: CacheRequest | None
     costs: Sequence[int] = ()
     overrides: str = ""  # These are the options of this one call that its worker applies.
+    # These are kept until the call is sent, and only if something listens to that.
+    arguments: tuple[tuple[object, ...], dict[str, object]] | None = None
 
 
 @dataclass(slots=True)

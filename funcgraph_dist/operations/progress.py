@@ -9,7 +9,7 @@ _STATUSES = {
     **dict.fromkeys(("call", "paused"), "waiting"),
     **dict.fromkeys(("done", "cached"), "done"),
     **dict.fromkeys(("failed", "lost", "unknown", "corrupt"), "failed"),
-    **dict.fromkeys(("cancelled", "purged"), "cancelled"),
+    **dict.fromkeys(("cancelled", "purged", "revoked"), "cancelled"),
     "retry": "retrying",
 }
 

@@ -23,7 +23,7 @@ Kind: TypeAlias = Literal["call", "sleep", "question", "nested", "note", "run"]
 # A call with one of these statuses has ended without a result.
 UNSUCCESSFUL = frozenset({"failed", "cancelled"})
 # These are the ways in which the Lua library fails a call itself. `fault_error` gives the error for each.
-FAULTS = frozenset({"lost", "unknown", "purged", "corrupt"})
+FAULTS = frozenset({"lost", "unknown", "purged", "revoked", "corrupt"})
 # A run with one of these statuses has stopped short, and carries on only if it is retried.
 RETRYABLE = frozenset({"failed", "cancelled", "abandoned"})
 
@@ -45,7 +45,7 @@ class RunRecord(TypedDict):
     owner: NotRequired[str]  # This process coordinates a run that was invoked.
     carrier: NotRequired[str]  # This is the name of the body job of a run that was started.
     base: NotRequired[int]  # The run started from the checkpoint with this number.
-    fault: NotRequired[str]  # The body job ended in this one of the `FAULTS`, or was "revoked" by Celery.
+    fault: NotRequired[str]  # The body job ended in this one of the `FAULTS`.
     ttl: NotRequired[int]
     keep_runs: NotRequired[int]
     over: NotRequired[bool]  # The run's calls are being cancelled, and its questions can no longer be answered.
@@ -200,5 +200,5 @@ def fault_error(fault: str, task: str) -> FuncgraphError:
         return SerializationError(
             f"The record of a call of '{task}' is gone from Redis. Run the thread with new input."
         )
-    cause = "removed from its queue by `celery purge`" if fault == "purged" else "cancelled"
+    cause = {"purged": "removed from its queue by `celery purge`", "revoked": "revoked"}.get(fault, "cancelled")
     return RunCancelledError(f"A call of '{task}' was {cause}. Resume the thread to run it again.")

@@ -328,6 +328,11 @@ def withdraw_call(*, name: str, stop_if_running: bool) -> Fenced[None]:
     return Fenced("withdraw_call", (name, int(stop_if_running)), _nothing)
 
 
+def revoke_call(*, call_id: str) -> Command[str]:
+    """Fail a call that has no outcome yet. The reply is the fence of the attempt that was running, or ""."""
+    return Command("revoke_call", (call_id,), _word)
+
+
 @dataclass(frozen=True)
 class Purged:
     count: int

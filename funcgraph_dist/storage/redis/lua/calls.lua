@@ -105,7 +105,7 @@ function Calls.announce(call, process_id)
   Messages.outcome(process_id, call)
 end
 
--- `fault` names a failure that has no exception yet: 'lost', 'unknown', 'purged' or 'corrupt'.
+-- `fault` names a failure that has no exception yet: 'lost', 'unknown', 'purged', 'revoked' or 'corrupt'.
 function Calls.settle(call, status, outcome, fault)
   local run = call.run
   if call.status == 'queued' then Queue.remove(call) end

@@ -87,6 +87,16 @@ commands.withdraw_call = Runs.fenced(function(run, _, name, stop_if_running)
   end
 end)
 
+-- It fails the call, since a caller that finds one cancelled sends it again.
+function commands.revoke_call(id)
+  local call = Records.call(id)
+  if not call or not OPEN[call.status] or call.run.over then return { '' } end
+  local fence = call.status == 'running' and Calls.fence_of(call)
+  if fence then Messages.stop(call.worker, fence, 'cancelled') end
+  Calls.settle(call, 'failed', nil, 'revoked')
+  return { fence or '' }
+end
+
 -- A page of the groups is looked at again until none of the queue's calls are left in it.
 function commands.purge_queue(queue, cursor)
   local page = redis_call('HSCAN', key('groups'), cursor, 'COUNT', BUDGET)
