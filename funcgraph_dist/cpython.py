@@ -8,12 +8,15 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import itertools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import _AsCompletedWaiter
 from contextvars import Context
+from types import FrameType
 from typing import Any, Protocol, TypeVar, cast
 
 T = TypeVar("T")
@@ -84,6 +87,20 @@ def woken_by(callback: object) -> Iterator[asyncio.Task[Any]]:
                 # The cell is empty until `gather` has made its future.
                 with contextlib.suppress(ValueError, AttributeError):
                     yield from awaiters(cell.cell_contents)
+
+
+def raise_in(thread: threading.Thread, error: type[BaseException], is_safe: Callable[[FrameType], bool]) -> bool:
+    """Have another thread raise as soon as it runs Python code, if the frame that it is in is safe. Says if it was."""
+    import ctypes
+
+    frame = sys._current_frames().get(thread.ident or 0)
+    if frame is None or not is_safe(frame):
+        return False
+    # The thread may have moved on since. These iterators look again and set the error without running any bytecode,
+    # so the GIL cannot pass to it in between.
+    frames = map(operator.methodcaller("get", thread.ident), map(operator.call, [sys._current_frames]))
+    errors = itertools.compress([ctypes.py_object(error)], map(operator.is_, frames, [frame]))
+    return any(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, [ctypes.c_ulong(thread.ident or 0)], errors))
 
 
 def is_held_here(lock: threading.RLock) -> bool:

@@ -1,10 +1,15 @@
 """Running one attempt of a task, and reporting how it ended."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from funcgraph_dist import codec
 from funcgraph_dist.attempts import batches
+from funcgraph_dist.attempts.executors import Seat
 from funcgraph_dist.attempts.job import Job
+from funcgraph_dist.attempts.time_limits import Clock, time_limit_error
 from funcgraph_dist.calls.scope import Scope
 from funcgraph_dist.calls.task import Task
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, ThreadBusyError
@@ -16,12 +21,52 @@ from funcgraph_dist.transient import retry_after
 
 def run_attempt(task: Task[..., Any], job: Job) -> object:
     """Returns or raises what the function did, once that has been reported."""
-    spec, journal, granted = job.spec, job.journal, job.granted
+    task, scope = _prepare(task, job)
+    if not (job.time_limit or job.soft_time_limit):
+        return _run(task, job, scope)
+    with _timed(task, job, scope):
+        return _run(task, job, scope)
+
+
+def report_time_limit(task: Task[..., Any], job: Job, limit: float) -> None:
+    """Report for an attempt whose process has been killed at its time limit."""
+    task, scope = _prepare(task, job)
+    _expire(task, job, scope, limit)
+
+
+def _prepare(task: Task[..., Any], job: Job) -> tuple[Task[..., Any], Scope]:
+    spec, granted = job.spec, job.granted
     task = task.as_called(granted.overrides, job)
     function = batches.stand_in(task.function, task.batch, job) if task.batch else task.function
     scope = Scope(job, records.scope_of(job.name), job.call_id, function, job.surroundings)
     scope.is_task, scope.retrying, scope.extra = True, granted.is_retry, spec.extra
     scope.attempt, scope.first_time = granted.failures + 1, granted.first_started / 1000
+    return task, scope
+
+
+@contextlib.contextmanager
+def _timed(task: Task[..., Any], job: Job, scope: Scope) -> Iterator[None]:
+    expire = functools.partial(_expire, task, job, scope)
+    clock = job.clock = Clock(scope, job.time_limit, job.soft_time_limit, expire)
+    with clock.watched_by(job.watch), contextlib.ExitStack() as stack:
+        if not task.batch:  # A batch starts the clocks of its calls when its function starts.
+            if job.threads:
+                clock.seat = stack.enter_context(contextlib.closing(Seat(job.threads)))
+            clock.resume()
+        yield
+
+
+def _expire(task: Task[..., Any], job: Job, scope: Scope, limit: float) -> None:
+    """The report ends the attempt's fence, so nothing that its function does afterwards is recorded."""
+    error = time_limit_error(task.__name__, limit)
+    scope.abort(error, withdraw=True, noticed=True)
+    _report_error(task, job, scope, error, may_retry=True)
+    job.is_abandoned = True
+    job.stop(error, withdraw=True)
+
+
+def _run(task: Task[..., Any], job: Job, scope: Scope) -> object:
+    spec, journal = job.spec, job.journal
     may_retry = False  # Another attempt would not mend a value that cannot be decoded or encoded.
     try:
         what = f"an argument of '{task.__name__}'"

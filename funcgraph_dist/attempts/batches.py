@@ -17,6 +17,7 @@ from types import TracebackType
 from typing import Any
 
 from funcgraph_dist import async_bridge
+from funcgraph_dist.attempts.executors import Seat
 from funcgraph_dist.attempts.job import Job
 from funcgraph_dist.calls import timeouts
 from funcgraph_dist.calls.function import Function
@@ -73,6 +74,7 @@ class _Batch:
         self.ended = asyncio.Event()
         self._key, self._function, self._size = key, function, policy.size
         self._threads, self._loop = first.threads, first.loop
+        self._seat = Seat(first.threads) if first.threads else None
         self._wait = to_seconds(policy.wait, "Batch.wait", zero=True)
         self._lock = threading.Lock()
         self._items: list[_Item] = []
@@ -136,6 +138,9 @@ class _Batch:
             for item in self._items:
                 item.outcome = item.job.error  # A call may have been stopped, and not yet have dropped its item.
                 item.is_taken = item.outcome is None
+                if item.is_taken and (clock := item.job.clock):
+                    clock.seat = self._seat
+                    clock.resume()
             return [item for item in self._items if item.is_taken]
 
     def _run(self, *, was_held_up: bool) -> None:
@@ -189,6 +194,8 @@ class _Batch:
         return error
 
     def _end(self, items: list[_Item], outcomes: list[object]) -> None:
+        if self._seat:
+            self._seat.close()
         for item, outcome in zip(items, outcomes, strict=True):
             item.outcome = outcome
             if isinstance(outcome, BaseException):

@@ -31,6 +31,15 @@ class Threads:
         self._returning: deque[queue.SimpleQueue[None]] = deque()
         self._running = 0
         self._waking = False
+        self.abandoned: set[Seat] = set()
+
+    def resize(self, size: int) -> None:
+        with self._lock:
+            self.size = size
+            while self._returning and self._running < size:
+                self._running += 1
+                self._returning.popleft().put(None)
+            self._wake()
 
     def submit(self, function: Callable[[], object]) -> None:
         with self._lock:
@@ -100,6 +109,30 @@ class Threads:
                     return False
             bell.get()
         return True
+
+
+class Seat:
+    """A running function's slot among `Threads`, which another thread can take from it if it is stuck."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+        self._lock = threading.Lock()
+        self._is_held = True
+
+    def abandon(self) -> None:
+        with self._lock:
+            if self._is_held:
+                self._is_held = False
+                self._threads.abandoned.add(self)
+                self._threads.leave()
+
+    def close(self) -> None:
+        """The function has ended. Its thread is about to free a slot, so it must have one."""
+        with self._lock:
+            if self in self._threads.abandoned:
+                self._threads.abandoned.remove(self)
+                self._threads.enter(wait=False)
+            self._is_held = False
 
 
 def start_loop(name: str) -> asyncio.AbstractEventLoop:

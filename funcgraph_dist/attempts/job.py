@@ -9,6 +9,7 @@ from typing import Protocol
 from funcgraph_dist import codec, cpython
 from funcgraph_dist.attempts.executors import Threads
 from funcgraph_dist.attempts.slots import Slots
+from funcgraph_dist.attempts.time_limits import Clock, Watch
 from funcgraph_dist.attempts.vitals import Vitals
 from funcgraph_dist.calls.author import Author, Host
 from funcgraph_dist.calls.context import CURRENT
@@ -34,6 +35,7 @@ class JobTable(Protocol):
     slots: Slots
     surroundings: SurroundingsCache
     vitals: Vitals | None
+    watch: Watch
 
     def forget(self, fence: str) -> None:
         """The job's report has been queued."""
@@ -44,6 +46,10 @@ class Job(Author):
     threads: Threads | None = None  # A sync attempt runs on one of these, and an async one on the loop.
     loop: asyncio.AbstractEventLoop | None = None
     has_begun = False
+    time_limit: float | None = None
+    soft_time_limit: float | None = None
+    clock: Clock | None = None  # Only an attempt with a time limit has one.
+    is_abandoned = False  # It has passed its time limit, so nothing waits for its function to end.
     verdict: Verdict | None = None
     local_surroundings: Surroundings | None = None  # A local call shares its caller's very objects.
     _surroundings: Surroundings | None = None
@@ -58,6 +64,7 @@ class Job(Author):
         run_id, _, self.name = self.call_id.partition("-")
         self.attempt = int(attempt)
         self.spec = Spec.unpack(granted.spec)
+        self.watch = table.watch
         self.received = time.monotonic()
         self._table, self._slots, self._worker_id = table, table.slots, worker_id
         super().__init__(Journal(table.partition, run_id, granted.thread, self.fence), table.host)
@@ -121,6 +128,8 @@ class Job(Author):
         return cpython.is_running_here(self.loop)
 
     def give_up_slot(self) -> None:
+        if self.clock:
+            self.clock.pause()
         with self._slots.lock:
             self._waiting_branches += 1
             if self._waiting_branches > 1 or self.verdict:
@@ -131,6 +140,14 @@ class Job(Author):
                 self.threads.leave()
 
     def take_slot_back(self) -> Future[None] | None:
+        slot_back = self._ask_for_slot()
+        if (clock := self.clock) and slot_back:
+            slot_back.add_done_callback(lambda _: clock.resume())
+        elif clock:
+            clock.resume()
+        return slot_back
+
+    def _ask_for_slot(self) -> Future[None] | None:
         with self._slots.lock:
             self._waiting_branches -= 1
             if self._waiting_branches or self.verdict:

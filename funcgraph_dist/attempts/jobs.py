@@ -13,6 +13,7 @@ from funcgraph_dist.attempts.attempt import run_attempt
 from funcgraph_dist.attempts.executors import ASYNC_SLOTS, SYNC_SLOTS, Threads, run_on, start_loop
 from funcgraph_dist.attempts.job import Job
 from funcgraph_dist.attempts.slots import Slots
+from funcgraph_dist.attempts.time_limits import Watch
 from funcgraph_dist.attempts.vitals import STUCK_LEASES, Vitals
 from funcgraph_dist.calls.author import Host
 from funcgraph_dist.calls.surroundings import SurroundingsCache
@@ -33,6 +34,7 @@ class Jobs:
         # A worker sets these two, though an embedded one has no vitals.
         self.deliver: Callable[[Job], None] | None = None
         self.vitals: Vitals | None = None
+        self.watch = Watch(lambda: self.vitals)
         self._last_reported = self._last_written = ""  # These are fences.
         self._local_threads: Threads | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -111,7 +113,7 @@ class Jobs:
             return job.finish("cancelled")  # Its caller is gone, and makes the call again if it comes back.
         if not job.begin():
             return
-        job.local_surroundings = call.surroundings
+        job.local_surroundings, job.time_limit = call.surroundings, task.time_limit
         if task.function.is_async:
             # It runs on its caller's own loop if there is one, since the clients that a closure holds are bound to it.
             job.loop = call.loop or self.loop

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 STUCK_LEASES = 0.6  # A worker that has not read or begun a job for this long is given no more.
 
-_HEARD, _CLAIMED, _RING = 0, 1, 2  # Places in an array of 64-bit numbers.
+_HEARD, _CLAIMED, _DEADLINE, _RING = 0, 1, 2, 3  # These are places in an array of 64-bit numbers.
 _RING_LENGTH = 2**16
 SIZE = 8 * (_RING + _RING_LENGTH)
 
@@ -27,6 +27,13 @@ class Vitals:
 
     def silent_for(self) -> float:
         return (time.monotonic_ns() - self._numbers[_HEARD]) / 1e9
+
+    def set_deadline(self, deadline: float | None) -> None:
+        """This is the monotonic time of the next time limit that the worker has to enforce."""
+        self._numbers[_DEADLINE] = int(min((deadline or 0) * 1e9, 2**63))
+
+    def deadline(self) -> float | None:
+        return self._numbers[_DEADLINE] / 1e9 or None
 
     def begin(self, grant: int) -> bool:
         """Mark the job as begun, and say whether it is still this worker's to run."""

@@ -57,7 +57,7 @@ class Function:
         if (policy := _timeout_policy(timeout)) and not self.is_async:
             raise ValueError(
                 f"'{self.name}' cannot have a timeout, because a sync function cannot be stopped safely. "
-                "Make it `async def`, or give the call that it blocks on a timeout of its own."
+                "Make it `async def`, or use @task(time_limit=...), which leaves the thread of a hung attempt behind."
             )
         return policy
 

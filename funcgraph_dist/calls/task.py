@@ -22,6 +22,7 @@ from funcgraph_dist.types import (
     Seconds,
     TimeoutPolicy,
     check_count,
+    to_seconds,
 )
 
 P = ParamSpec("P")
@@ -45,6 +46,7 @@ class Task(Generic[P, T]):
         retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
         cache_policy: CachePolicy | None = None,
         timeout: Seconds | TimeoutPolicy | None = None,
+        time_limit: Seconds | None = None,
         queue: str | None = None,
         priority: int = 0,
         limit: Limit | Sequence[Limit] | None = None,
@@ -59,6 +61,7 @@ class Task(Generic[P, T]):
         self.retry_policy = policies.retry_policies(retry_policy)
         self.cache_policy = cache_policy
         self.timeout = self.function.timeout
+        self.time_limit = None if time_limit is None else to_seconds(time_limit, "time_limit")
         self.local = local
         self.queue = None if queue is None else self._checked_queue(queue)
         self.priority = _checked_priority(priority)
@@ -71,7 +74,7 @@ class Task(Generic[P, T]):
             batching.check_function(self.function)
         registry.declare(self.function.identity, aliases)
         if not local:
-            registry.register("call", self, (self.retry_policy, cache_policy, self.timeout, batch))
+            registry.register("call", self, (self.retry_policy, cache_policy, self.timeout, self.time_limit, batch))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> SyncAsyncFuture[T]:
         if self.batch:

@@ -14,7 +14,7 @@ from funcgraph_dist import settings
 from funcgraph_dist.attempts.executors import SYNC_SLOTS
 from funcgraph_dist.calls import hooks
 from funcgraph_dist.errors import StorageError
-from funcgraph_dist.fleet import databases, keeper, logs, revoking, routing
+from funcgraph_dist.fleet import databases, flags, keeper, logs, revoking, routing, starting
 from funcgraph_dist.fleet.command_line import was_typed
 from funcgraph_dist.fleet.lifecycle import ProcessStep
 from funcgraph_dist.fleet.neighbours import App
@@ -53,6 +53,7 @@ def new_app(transport: str, **options: Any) -> Any:
 
 app = new_app("funcgraph_dist.fleet.transport:Transport")
 app.conf.update(imports=settings.imports(), worker_log_format=logs.FORMAT, worker_task_log_format=logs.FORMAT)
+app.user_options["worker"].add(flags.ASYNC_CONCURRENCY)
 
 
 def _prepare_worker(sender: Any, **_: Any) -> None:
@@ -82,6 +83,8 @@ def _choose_pool(sender: Any) -> None:
             sender.concurrency = SYNC_SLOTS
     if get_implementation(sender.pool_cls) is Prefork:
         objects.leave_sweeping_to_children()
+    flags.refuse_unsupported(sender)
+    flags.refuse_rate_limits()
 
 
 def _quieten(**_: Any) -> None:
@@ -97,6 +100,7 @@ def _forget_connections() -> None:
 
 
 _labels = itertools.count()
+starting.exit_on_sigterm()
 settings.on_change.append(_forget_connections)
 hooks.route.append(functools.partial(routing.queue_for, app))
 signals.worker_init.connect(_prepare_worker)

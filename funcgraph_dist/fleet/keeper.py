@@ -2,6 +2,7 @@
 
 It renews only while its parent is alive and not stopped, and ends the lease at once when its parent dies. It also
 tells Redis what the parent cannot while the GIL is held: that it is stuck, and that it has been told to stop.
+It kills a parent that is too stuck to enforce a time limit.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 
 import psutil
 import redis
@@ -88,19 +90,32 @@ class _Keeping:
         timeout = max(1, self._lease / 5)
         self._pool = connect.new_pool(chosen, socket_timeout=timeout, socket_connect_timeout=timeout)
         self._is_stopping = False
+        self._late_since: float | None = None
 
     def run(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             parent = psutil.Process(self._pid)
             # The pipe closes when the parent dies, unless children that it forked still hold it.
             while os.getppid() == self._pid:
-                if parent.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                if parent.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                    self._late_since = None
+                elif self._has_missed_time_limit():
+                    logger.error("This worker is stuck past a task's time limit, so it is being killed.")
+                    parent.kill()
+                    break
+                else:
                     self._renew()
                 if select.select([self._signals], [], [], self._lease / 5)[0]:
                     if not (numbers := os.read(self._signals, 4096)):
                         break
                     self._is_stopping |= any(number in _STOP_SIGNALS for number in numbers)
         self._send(commands.report_death())
+
+    def _has_missed_time_limit(self) -> bool:
+        """The worker has a lease's grace, counted from when it is seen to be late, since both may have been frozen."""
+        now, deadline = time.monotonic(), self._vitals.deadline()
+        self._late_since = (self._late_since or now) if deadline and now > deadline else None
+        return self._late_since is not None and now - self._late_since > self._lease
 
     def _renew(self) -> None:
         is_stuck = self._vitals.silent_for() > STUCK_LEASES * self._lease

@@ -1,5 +1,6 @@
 """Each task as a Celery task of its own name, so that a job passes through Celery's `Request` and tracer."""
 
+import contextlib
 import logging
 import time
 from typing import Any
@@ -14,7 +15,7 @@ from funcgraph_dist.attempts.process import process_in
 from funcgraph_dist.calls import registry
 from funcgraph_dist.calls.task import Task as OurTask
 from funcgraph_dist.errors import FuncgraphError, RunCancelledError, StorageError
-from funcgraph_dist.fleet import by_name, headers
+from funcgraph_dist.fleet import by_name, headers, stopping
 from funcgraph_dist.futures.pausing import Paused
 from funcgraph_dist.runs import started
 from funcgraph_dist.runs.graph import Pregel
@@ -44,8 +45,10 @@ class Message:
             "fence": job.fence,
             "thread": job.journal.thread,
             "sends_events": sends_events,
-            "headers": custom,  # without this, Celery sifts the others for custom ones, in each attempt
+            "headers": custom,  # Without this, Celery sifts the others for custom ones in each attempt.
         }
+        if whole:
+            self.headers["timelimit"] = [job.time_limit, job.soft_time_limit]
         self.delivery_info = {"exchange": "", "routing_key": job.lane.queue}
         self.payload: tuple[list[Any], dict[str, Any], dict[str, Any]]
         self.body = self.payload = (
@@ -63,6 +66,7 @@ def celery_task(identity: str) -> Any:
         "acks_late": True,
         "reject_on_worker_lost": True,
         "typing": False,
+        "Request": stopping.TimedRequest,
     }
     return type(identity, (Task,), options | {"run": _receive, "__module__": __name__})()
 
@@ -111,13 +115,15 @@ def _run(sends_events: bool, fence: str, worker_id: str = "", *message: bytes) -
     job = jobs.live.get(fence)
     if not message and (job is None or not job.begin()):
         raise Ignore
-    if job is None:  # in a child of the prefork pool
+    if is_child := job is None:  # This is a child of the prefork pool.
         job = Job(jobs, parse_job(*message), worker_id)
+    assert job
     job.is_leaf = bool(message)
     try:
         runnable = registry.find(job.spec.kind, job.spec.task)
         if isinstance(runnable, OurTask):
-            return _run_task(runnable, job, sends_events=sends_events)
+            with stopping.signals_of_child(job) if is_child else contextlib.nullcontext():
+                return _run_task(runnable, job, sends_events=sends_events)
         if isinstance(runnable, Pregel):
             return _for_celery(started.coordinate(runnable, job), is_shown=_shows_results(sends_events))
         raise fault_error("unknown", job.spec.task)
@@ -136,4 +142,4 @@ def _run(sends_events: bool, fence: str, worker_id: str = "", *message: bytes) -
         raise FuncgraphError(f"'{job.spec.task}' raised {error!r}.") from error
     finally:
         if message:
-            job.journal.flush()  # a child may be ended as soon as it returns
+            job.journal.flush()  # A child may be ended as soon as it returns.

@@ -21,7 +21,7 @@ from funcgraph_dist.attempts.process import process_in
 from funcgraph_dist.attempts.sleepers import hand_back_sleepers
 from funcgraph_dist.calls import registry
 from funcgraph_dist.errors import RunCancelledError
-from funcgraph_dist.fleet import tracing
+from funcgraph_dist.fleet import stopping, tracing
 from funcgraph_dist.fleet.keeper import Keeper
 from funcgraph_dist.fleet.pool import Pool
 from funcgraph_dist.storage import namespace
@@ -41,6 +41,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._partition = namespace.current().home
         self._jobs = process_in(self._partition).jobs
         self._is_default = issubclass(worker.pool_cls, Pool)
+        self._async_slots = options.get("async_concurrency") or ASYNC_SLOTS
         self._lock = threading.RLock()
         self._known: set[str] = set()
         self._runnable: set[str] = set()
@@ -52,7 +53,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.ready = threading.Event()
         worker.funcgraph = self
         for kind, identity in registry.registered():
-            self._add_task(kind, identity)  # before a prefork pool forks
+            self._add_task(kind, identity)  # This must come before a prefork pool forks.
         announce_ready = worker.ready_callback
 
         def on_ready(consumer: Any) -> None:
@@ -60,6 +61,13 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._join()
 
         worker.ready_callback = on_ready
+        announce_stopped = worker.blueprint.on_stopped
+
+        def on_stopped() -> None:
+            stopping.hand_back_all(self._jobs)
+            announce_stopped()
+
+        worker.blueprint.on_stopped = on_stopped
 
     def start(self, worker: Any) -> None:
         signals.worker_shutting_down.connect(self._drain)
@@ -76,7 +84,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             partition.on_listen.append(keeper.vitals.beat)
             partition.on_failure.append(_exit)
             gc.collect()
-            gc.freeze()  # or each full collection goes through all that the worker imported
+            gc.freeze()  # Otherwise each full collection goes through all that the worker imported.
         self._jobs.deliver = self._deliver
         registry.on_register.append(self._learn)
         partition.on_close.append(lambda: registry.on_register.remove(self._learn))
@@ -95,13 +103,13 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def offer(self) -> None:
         """Tell Redis what this worker serves, if that has changed: queues and tasks can be added while it runs."""
         worker = self._worker
-        size = worker.max_concurrency or worker.concurrency
+        size = worker.max_concurrency or worker.pool.num_processes
         with self._lock:
             self.has_new_tasks = False
             offer = commands.offer_worker_slots(
                 name=worker.hostname,
                 sync_slots=size,
-                async_slots=ASYNC_SLOTS if self._is_default else size,
+                async_slots=self._async_slots if self._is_default else size,
                 queues=worker.app.amqp.queues.consume_from,
                 tasks=self._runnable,
                 facts=WorkerFacts(os.getpid(), _version(), FORMAT, worker.pool_cls.__module__),
@@ -134,16 +142,17 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self.has_new_tasks = True
 
     def _deliver(self, job: Job) -> None:
-        if job.spec.task not in self._known:  # admission chose this worker by the lane, so the two disagree
+        if job.spec.task not in self._known:  # Admission chose this worker by the lane, so the two disagree.
             job.fail(fault_error("corrupt", job.lane.task))
         elif self._jobs.slots.is_draining and job.depth < (self._jobs.slots.refusals().least_depth or 0):
             job.finish("returned")
         elif self._is_default:
             self._consume(job)
-        elif job.begin():  # the stock pools may be used only from the consumer's own thread
+        elif job.begin():  # The stock pools may be used only from the consumer's own thread.
             self._worker.consumer.call_soon(self._consume, job)
 
     def _consume(self, job: Job) -> None:
+        stopping.set_time_limits(job, self._worker)
         consumer = self._worker.consumer
         events = consumer.event_dispatcher
         sends_events = bool(events and events.enabled and (not events.groups or "task" in events.groups))
@@ -164,10 +173,14 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _on_tick(self) -> None:
         self.offer()
+        pool = self._worker.pool
+        has_supervisor = self._is_default and not self._partition.settings.embedded
+        if has_supervisor and stopping.retire_if_clogged(pool.stuck_threads, pool.limit):
+            self._drain()
         if self._jobs.slots.is_draining and (self._handing_back is None or self._handing_back.done()):
             self._handing_back = async_bridge.in_thread(lambda: hand_back_sleepers(self._jobs), "funcgraph-sleepers")
         self._in_pool -= {job for job in list(self._in_pool) if job.verdict}
-        if self._in_pool:  # prefork can miss the death of a child, and by itself looks again only after 5 s
+        if self._in_pool:  # Prefork can miss the death of a child, and by itself looks again only after 5 s.
             self._worker.consumer.call_soon(self._worker.pool.maintain_pool)
         # A stock pool drops what is queued when the broker reconnects. Celery also forgets a job just before it
         # reports on it, so only one that is missing twice was dropped.
@@ -201,7 +214,8 @@ def _on_ack(job: Job, *_: Any) -> None:
 
 
 def _on_reject(job: Job, *_: Any) -> None:
-    job.finish("died")
+    """A child that dies while its worker is stopping has probably had the same signal, so its call is not blamed."""
+    job.finish("returned" if job.is_draining() else "died")
 
 
 @functools.cache

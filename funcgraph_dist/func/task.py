@@ -18,6 +18,7 @@ class _Options(TypedDict, total=False):
     retry: RetryPolicy | Sequence[RetryPolicy] | None
     cache_policy: CachePolicy | None
     timeout: Seconds | TimeoutPolicy | None
+    time_limit: Seconds | None
     queue: str | None
     priority: int
     limit: Limit | Sequence[Limit] | None
@@ -59,6 +60,7 @@ def task(func: Any = None, /, *, batch: Batch | None = None, **options: Unpack[_
     """Make a function a task: calling it from an entrypoint queues it for a worker, and returns a future.
 
     `priority` runs from -100 to 100, and higher goes first. With `local=True` it runs in its caller's process.
+    An attempt that runs for longer than `time_limit`, sync or async, fails with `NodeTimeoutError`.
     With `batch`, it is called with one item, and the function gets a list of items and returns one of results.
     `aliases` are the names that it had before, as "module.old_name", so that open runs keep their results.
     """
