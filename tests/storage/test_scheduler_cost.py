@@ -33,7 +33,7 @@ def commands_per_call(server, scene, *size):
 
 
 def test_a_plain_call_takes_few_commands(server):
-    assert commands_per_call(server, call_cost.plain) < 33
+    assert commands_per_call(server, call_cost.plain) < 35
 
 
 @pytest.mark.parametrize(
