@@ -92,6 +92,8 @@ def _show_memory(memory: MemoryView) -> None:
 
 
 def _size(count: int) -> str:
+    if count < 2**10:
+        return f"{count} B"
     return f"{count / 2**20:,.1f} MB" if count >= 2**20 else f"{count / 2**10:,.0f} KB"
 
 
