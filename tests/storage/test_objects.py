@@ -3,6 +3,7 @@
 import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import TypedDict
 
 import pytest
@@ -241,6 +242,27 @@ def test_a_bad_url_is_refused_and_not_shown(url):
     with pytest.raises(ValueError, match="FUNCGRAPH_BLOB_URL") as caught:
         configure(blob_url=url)
     assert "ter2" not in str(caught.value)
+
+
+def test_a_refusal_that_repeats_credentials_from_the_environment_does_not_show_them(fleet, use, monkeypatch):
+    login = {"AWS_ACCESS_KEY_ID": "planted-id", "AWS_SECRET_ACCESS_KEY": "planted-2", "AWS_SESSION_TOKEN": "planted-3"}
+    for name, value in login.items():
+        monkeypatch.setenv(name, value)
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(403)
+            self.end_headers()
+            self.wfile.write(f"Expired: {self.headers['x-amz-security-token']} of planted-id".encode())
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server, ThreadPoolExecutor() as pool:
+        server.timeout = PATIENCE
+        pool.submit(server.handle_request)
+        use(f"s3://values?endpoint=http://127.0.0.1:{server.server_port}")
+        with pytest.raises(StorageError, match="Expired") as caught:
+            RedisStore().put(("a",), "b", {"data": noise(0)})
+    assert "planted" not in str(caught.value)
 
 
 @pytest.mark.skipif(not WEED, reason="SeaweedFS's `weed` is not on the PATH.")

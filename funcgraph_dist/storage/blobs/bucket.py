@@ -107,7 +107,8 @@ class Bucket:
     def _describe(self, error: Exception) -> str:
         """A request's query may hold a signature, and a server's reply may repeat a key."""
         text = re.sub(r"\?\S+", "", str(error).partition("\n")[0])
-        for name, value in self._options.items():
+        inherited = [each for each in os.environ.items() if each[0].startswith(("AWS_", "AZURE_", "GOOGLE_"))]
+        for name, value in [*self._options.items(), *inherited]:
             if value and re.search("key|secret|token|sas", name.lower()):
                 text = text.replace(value, "***")
         return text[:400]
