@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import TypedDict
@@ -21,7 +22,7 @@ from funcgraph_dist import (
     entrypoint,
 )
 from funcgraph_dist.langgraph import RedisCheckpointSaver
-from tests.flows import growth, objects
+from tests.flows import growth, objects, uploads
 from tests.flows.faults import key, keys
 from tests.harness import PATIENCE, new_thread, run_python, wait_for
 from tests.s3 import SECRET, WEED, S3Server
@@ -209,6 +210,19 @@ def test_what_a_crash_leaves_is_swept(fleet, folder, spawn):
     assert spawn(crash).wait() == 3 and files(folder)
     assert RedisStore().get(("a",), "b") is None
     wait_until_empty(folder)
+
+
+def test_a_worker_that_is_killed_during_an_upload_loses_and_leaves_nothing(fleet, folder, thread, tmp_path):
+    marker = tmp_path / "first-segment"
+    fleet.start_worker(include=["tests.flows.uploads"])
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(uploads.interrupted.invoke, [str(marker), int(signal.SIGKILL)], thread)
+        wait_for(marker.exists, what="the first segment")
+        fleet.start_worker(include=["tests.flows.uploads"])
+        assert result.result(PATIENCE) == noise(1, 9 * MB)
+    wait_for(lambda: not (folder / marker.read_text()).exists(), what="the sweep")
+    forget(fleet)
+    assert uploads.interrupted.get_state(thread).values == noise(1, 9 * MB) and len(files(folder)) == 2
 
 
 def test_a_fork_of_a_process_that_has_used_the_bucket(fleet, folder):
