@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from pathlib import Path
 
 from funcgraph_dist import RedisSaver, entrypoint, task
@@ -18,6 +19,7 @@ def make(marker, signal):
             put(bucket, path, data)
             Path(marker).write_text(path)
             os.kill(os.getpid(), signal)
+            time.sleep(2)  # The upload is slow, so a worker that did not wait for it would be gone by now.
 
         Bucket.put = put_and_signal
     return random.Random(1).randbytes(9 * 2**20)

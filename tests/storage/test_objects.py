@@ -225,6 +225,12 @@ def test_a_worker_that_is_killed_during_an_upload_loses_and_leaves_nothing(fleet
     assert uploads.interrupted.get_state(thread).values == noise(1, 9 * MB) and len(files(folder)) == 2
 
 
+def test_a_worker_that_is_told_to_stop_during_an_upload_still_reports(fleet, folder, thread, tmp_path):
+    fleet.start_worker(include=["tests.flows.uploads"])
+    run = ThreadPoolExecutor().submit(uploads.interrupted.invoke, [str(tmp_path / "m"), int(signal.SIGTERM)], thread)
+    assert run.result(PATIENCE) == noise(1, 9 * MB) and (tmp_path / "m").exists()
+
+
 def test_a_fork_of_a_process_that_has_used_the_bucket(fleet, folder):
     program = """
         import os
