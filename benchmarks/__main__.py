@@ -28,8 +28,9 @@ BENCHMARKS = {
         "cold_start",
     ],
     **SCHEDULER,
-    # Last, since loading LangChain attaches the bridge to this process.
+    # These come last, since loading LangChain attaches the bridge to this process.
     "langgraph_peer": ["resume", "cache_hit", "chunks", "turns", "from_a_node", "token_delay"],
+    "growth": ["chat", "state_graph", "shared_argument", "finished_call"],
     "wide": ["wide"],
 }
 PEERS = {"Celery": "#2a6fb0", "LangGraph": "#c9781e"}

@@ -1,4 +1,4 @@
-"""python -m benchmarks.growth [NAME ...]: what growing and large values cost in Redis's memory and on the wire.
+"""What growing and large values cost in Redis's memory and on the wire.
 
 These are sizes, so load on the machine does not change them. Memory is Redis's own `used_memory`, less its clients'
 buffers, and includes the stream events that expire an hour after their run.
@@ -7,8 +7,8 @@ buffers, and includes the stream events that expire an hour after their run.
 import base64
 import random
 import sqlite3
-import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import flows
@@ -130,14 +130,5 @@ def finished_call():
         flows.fan_out.invoke(("echo", [0]), new_thread())
         before = memory(fleet)
         check(flows.fan_out.invoke(("echo", values), new_thread()), values)
+        time.sleep(2.5)  # The last jobs and outcomes leave their inboxes at the next tick.
         yield Figure("Redis memory per finished call", (memory(fleet) - before) / len(values), "B")
-
-
-if __name__ == "__main__":
-    measures = {each.__name__: each for each in (chat, state_graph, shared_argument, finished_call)}
-    if unknown := set(sys.argv[1:]) - measures.keys():
-        sys.exit(f"There is no benchmark {unknown.pop()!r}. There are {', '.join(measures)}.")
-    print("| measure | figure |\n|---|--:|")
-    for name in sys.argv[1:] or measures:
-        for figure in measures[name]():
-            print(f"| {figure.measure} | {figure.ours:,.1f} {figure.unit} |", flush=True)

@@ -100,9 +100,7 @@ def footprint():
             seconds(lambda: flow.invoke(("echo", values), new_thread()), values, 1)
             return (redis_cpu() - before) / calls * 1e6
 
-        memory = client.info("memory")["used_memory"]
         yield Figure("Redis CPU per call, in a fan-out", cost(flows.fan_out, count), "µs")
-        yield Figure("Redis memory per finished call", (client.info("memory")["used_memory"] - memory) / count, "B")
         yield Figure("Redis CPU per call, in sequence", cost(flows.in_sequence, 2000), "µs")
 
         @entrypoint(checkpointer=RedisSaver())

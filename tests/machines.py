@@ -111,7 +111,7 @@ def run(folder, network):
         return process
 
     workers = [python(host, "-m", "celery", "-A", "workers", "worker", "-n", host) for host in ("cut", "other")]
-    wait_for(lambda: client.scard("{funcgraph}:serving:celery") == 2, what="both workers to join")
+    wait_for(lambda: sum(map(client.scard, client.keys("{funcgraph}:crew:*"))) == 2, what="both workers to join")
     coordinator = python("coordinator", "-c", "from tests.chaos.coordinator import main; main('run', ['slow'])")
     for brief in (True, False):
         partition_and_heal(network, folder, *workers, brief=brief)
