@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from funcgraph_dist import async_bridge
 from funcgraph_dist.attempts.jobs import Jobs
@@ -10,6 +11,8 @@ from funcgraph_dist.calls import dispatch
 from funcgraph_dist.calls.inherit import Consulting
 from funcgraph_dist.calls.router import Router
 from funcgraph_dist.storage.redis.partition import Partition
+
+IS_INITIALISING = ContextVar("is_initialising", default=False)  # It is true in a receiver of `worker_process_init`.
 
 
 class Process:
@@ -27,6 +30,11 @@ class Process:
         return self.jobs.local_queue()
 
     def embed(self, queue: str) -> None:
+        if not self._serve_embedded and IS_INITIALISING.get():
+            raise RuntimeError(
+                "A receiver of worker_process_init called a task, which the embedded worker cannot run until that "
+                "receiver has returned. Call a plain function there, or make the task @task(local=True)."
+            )
         with self._lock:
             self._serve_embedded = self._serve_embedded or dispatch.fleet().start_embedded_worker()
         self._serve_embedded(queue)

@@ -85,6 +85,7 @@ def _choose_pool(sender: Any) -> None:
         objects.leave_sweeping_to_children()
     flags.refuse_unsupported(sender)
     flags.refuse_rate_limits()
+    flags.refuse_elections()
 
 
 def _quieten(**_: Any) -> None:

@@ -55,3 +55,12 @@ def refuse_rate_limits() -> None:
         return control.rate_limit(state, task_name, rate_limit, **options)
 
     control.Panel.data["rate_limit"] = rate_limit
+
+
+def refuse_elections() -> None:
+    """Celery's count of the votes raises with a single candidate, and that ends the worker."""
+
+    def election(state: Any, **_: Any) -> Any:
+        return control.nok("election is not supported, since it ends a lone worker. Send the task with send_task.")
+
+    control.Panel.data["election"] = election

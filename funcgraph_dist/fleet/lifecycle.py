@@ -8,6 +8,7 @@ from typing import Any
 from celery import bootsteps, signals
 
 from funcgraph_dist import settings
+from funcgraph_dist.attempts.process import IS_INITIALISING
 from funcgraph_dist.fleet.pool import Pool
 
 _HANDLED = [each for each in signal.Signals if each.name[3:] in ("INT", "TERM", "QUIT", "HUP", "USR1", "USR2")]
@@ -23,7 +24,11 @@ class ProcessStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if not settings.current().embedded:  # There the process, and its signal handlers, are the user's.
             _start_children_clean()
             signals.worker_shutdown.connect(_announce_shutdown, sender=worker)
-        signals.worker_process_init.send(sender=worker.hostname)
+        token = IS_INITIALISING.set(True)
+        try:
+            signals.worker_process_init.send(sender=worker.hostname)
+        finally:
+            IS_INITIALISING.reset(token)
 
 
 def _announce_shutdown(sender: Any, **_: Any) -> None:

@@ -5,6 +5,7 @@ import logging
 import sys
 from typing import Any
 
+import billiard.util
 from celery import current_task, signals
 from celery.app import log
 from celery.utils.log import ColorFormatter
@@ -63,5 +64,6 @@ def describe(record: logging.LogRecord) -> bool:
 
 
 def add_context(logger: logging.Logger, **_: Any) -> None:
-    for handler in logger.handlers:
+    # Celery gives billiard's logger the same format, and sends no signal for it.
+    for handler in logger.handlers + billiard.util.get_logger().handlers:
         handler.addFilter(describe)

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from celery import group
+from celery import chord, group
 from celery.exceptions import NotRegistered
 
 from funcgraph_dist import Command, RunCancelledError, StorageError
@@ -62,6 +62,8 @@ def test_what_cannot_start_a_run_fails_with_advice(distributed):
         "sent.unsaved": app.send_task("tests.flows.sent.unsaved", [0]),
         "with a chain": (app.signature(COUNT, [0]) | app.signature(COUNT)).delay(),
         "with link": app.send_task(COUNT, [0], link=app.signature(COUNT)),
+        "with link_error": app.send_task(COUNT, [0], link_error=app.signature("celery.accumulate")),
+        "with a chord": chord([app.signature(COUNT, [0])] * 2, app.signature("celery.accumulate")).delay().parent[0],
     }.items():
         with pytest.raises((TypeError, NotRegistered), match=advice):
             result.get(PATIENCE)
@@ -79,6 +81,10 @@ def test_celery_call_and_beat(distributed, thread):
 
     entry = {"task": COUNT, "schedule": 0.2, "args": [0], "kwargs": {"config": thread}}
     with Process() as beat:
-        (beat.folder / "timed.py").write_text(f"from workers import app\napp.conf.beat_schedule = {{'it': {entry}}}")
+        (beat.folder / "timed.py").write_text(
+            f"from workers import app\napp.conf.beat_schedule = {{'it': {entry}}}\n"
+            "from celery.signals import beat_init\nbeat_init.connect(lambda **_: print('beat began'), weak=False)"
+        )
         beat.launch([sys.executable, "-m", "celery", "-A", "timed", "beat"])
         beat.wait_until(lambda: (sent.count.get_state(thread).values or 0) >= 2, "two runs had ended")
+        assert "beat began" in beat.output()

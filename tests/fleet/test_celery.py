@@ -128,6 +128,8 @@ def test_prefork_runs_leaf_tasks_and_outlives_its_children(fleet, log):
     (lost,) = later(outcomes.invoke, [(faults.kill_own_process, log)]).result(PATIENCE)
     assert isinstance(lost, WorkerLostError)
     assert log.count("poison") == 3
+    worker.wait_until(lambda: "exited with" in worker.output(), "it logged the death")
+    assert "Logging error" not in worker.output()
 
     fleet.redis.client.client_kill_filter(_type="normal")
     assert later(outcomes.invoke, [(faults.echo, n) for n in range(20)]).result(PATIENCE) == list(range(20))

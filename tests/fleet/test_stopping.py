@@ -144,8 +144,8 @@ def test_flags_that_would_be_ignored_are_refused(fleet):
         ("-P", "prefork", "--async-concurrency", "1"): "--async-concurrency is for the default pool",
         ("-P", "prefork", "--pool-start-method", "spawn"): "spawn is not supported",
     }
-    if find_spec("gevent"):
-        refused["-P", "gevent"] = "-P gevent is not supported"
+    for green in filter(find_spec, ("gevent", "eventlet")):
+        refused["-P", green] = f"-P {green} is not supported"
     workers = [fleet.start_worker(*flags, include=["tests.harness"], wait=False) for flags in refused]
     for worker, message in zip(workers, refused.values(), strict=True):
         assert (worker.wait(), message in worker.output()) == (1, True)
