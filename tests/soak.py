@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 
 from funcgraph_dist import Command, Limit, RedisSaver, RetryPolicy, entrypoint, get_runtime, interrupt, sleep, task
+from funcgraph_dist.storage import namespace
+from funcgraph_dist.storage.blobs.recent import recent_in
 from tests.chaos.checker import orphans
 from tests.harness import Fleet, Python, new_thread, wait_for
 
@@ -86,6 +88,10 @@ def coordinate(runs):
 
 
 def count_blocks(*_):
+    """The cache of recent values is bounded, but takes longer than the soak to fill. So it is emptied first."""
+    recent = recent_in(namespace.current().home)
+    for cache in (recent.values, recent.parts) * 2:
+        cache._age()
     gc.collect()
     Path("counting").write_text(str(sys.getallocatedblocks()))
     Path("counting").rename("blocks")

@@ -118,7 +118,7 @@ class InFlight:
                 return
             self.author.note_reads(settled.reads)
             call.status = settled.status
-            future.payload = settled.payload
+            future.payload, call.fetched = settled.payload, b""
             self._completions.add(future)
             self._table(call).pop(n, None)  # This comes last, so that the call is never in neither place.
         self._completions.wake()

@@ -300,11 +300,14 @@ class Ledger:
         """Read a large outcome ahead of its release, so that `result()` does not block the caller's loop."""
         call = future.call
         try:
-            payload = self._journal.fetch(future.payload)
+            call.fetched = self._journal.fetch(future.payload)
         except FuncgraphError as error:
-            return self._caller.halt(error)
-        if future.call is call:  # Its record may have been taken back meanwhile.
-            future.payload = payload
+            self._caller.halt(error)
+
+    def _load(self, future: Pending, what: str) -> Any:
+        call = future.call
+        data, call.fetched = call.fetched, b""
+        return self._journal.load(data or future.payload, what)
 
     def read_outcome(self, future: Pending) -> None:
         """The future is being released. Give it its error, if it has one."""
@@ -325,7 +328,7 @@ class Ledger:
     def load_result(self, future: Pending) -> Any:
         if isinstance(future.call.target, Sleep):
             return None
-        return self._journal.load(future.payload, f"the result of '{future.call.name}'")
+        return self._load(future, f"the result of '{future.call.name}'")
 
     def _load_error(self, future: Pending) -> BaseException:
         call = future.call
@@ -333,7 +336,7 @@ class Ledger:
             task = call.target.identity if isinstance(call.target, Queued) else call.name
             return records.fault_error(call.status, task)
         try:
-            error: BaseException = self._journal.load(future.payload, f"the error of '{call.name}'")
+            error: BaseException = self._load(future, f"the error of '{call.name}'")
         except FuncgraphError as unreadable:
             return unreadable
         return error

@@ -38,4 +38,5 @@ class Call:
     branch: int = -1  # This is the branch that its record names.
     status: str = ""
     order: int = 0  # This is its outcome's place among those of the run.
+    fetched: bytes = b""  # This is a large outcome that was read ahead, until it is decoded.
     withdrawn: bool = False  # Its outcome is not to be released in turn.

@@ -111,7 +111,7 @@ class LoopReleaser:
         self._set_slot(given_up=False)
         if self._slot_back and not self._slot_back.done():
             return self._slot_back
-        if is_reference(future.payload):
+        if is_reference(future.payload) and not future.call.fetched:
             return async_bridge.spawn_on(self._loop, lambda: self._source.fetch_payload(future))
         return None
 

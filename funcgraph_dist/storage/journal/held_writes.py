@@ -12,6 +12,7 @@ class HeldWrites:
     def __init__(self) -> None:
         self.values: dict[bytes, bytes] = {}  # These are still on their way, by reference.
         self._steps: collections.deque[Callable[[], object]] = collections.deque()
+        self._is_running = False
         self._lock = threading.RLock()  # A finalizer may write while this is held.
 
     def __len__(self) -> int:
@@ -21,7 +22,8 @@ class HeldWrites:
         """Take the step on another thread, after those before it."""
         with self._lock:
             self._steps.append(step)
-            if len(self._steps) == 1:
+            if not self._is_running:
+                self._is_running = True
                 threading.Thread(target=self._run, name="funcgraph-upload", daemon=True).start()
 
     def _run(self) -> None:
@@ -34,4 +36,5 @@ class HeldWrites:
             with self._lock:
                 self._steps.popleft()
                 if not self._steps:
+                    self._is_running = False
                     return
