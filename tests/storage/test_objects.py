@@ -92,7 +92,8 @@ def test_async_calls_and_runs_without_a_thread(fleet, folder, pool):
     RedisStore().put(("a",), "b", {"data": noise(0)})
     RedisStore().delete(("a",), "b")
     forget(fleet)  # It leaves this to the worker, whose children must still be able to use the bucket.
-    fleet.start_worker("--pool", pool, "-c", "1", "--max-tasks-per-child", "1", **ONLY_THESE)
+    recycling = ["--max-tasks-per-child", "1"] if pool == "prefork" else []
+    fleet.start_worker("--pool", pool, "-c", "1", *recycling, **ONLY_THESE)
     values = [noise(1), b"small", noise(2)]
     assert asyncio.run(objects.each.ainvoke(values)) == [each[::-1] for each in values]
     assert stored(fleet) < MB and len(files(folder)) >= 4
