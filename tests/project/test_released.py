@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from langgraph.types import Command as GraphCommand
 
 from funcgraph_dist import Command, list_runs
@@ -14,7 +15,8 @@ from tests.released_flows import LARGE, Receipt, on
 INCLUDE = ["tests.released_flows"]
 
 
-def test_format_1_is_carried_on(fleet, log, tmp_path, monkeypatch):
+@pytest.mark.parametrize("with_keys_and_bucket", [False, True])
+def test_format_1_is_carried_on(fleet, log, tmp_path, monkeypatch, with_keys_and_bucket):
     monkeypatch.setenv("LOG", log.path)
     client, old = fleet.redis.client, release.check_out(release.FORMAT_1, tmp_path)
     worker = fleet.start_worker(include=INCLUDE, env=old)
@@ -23,6 +25,10 @@ def test_format_1_is_carried_on(fleet, log, tmp_path, monkeypatch):
     wait_for(lambda: len(fleet.redis.client.keys("*:lane:*later*")) == 2)
     worker.close()
     assert fleet.redis.client.get("{funcgraph}:format") == b"1"
+    if with_keys_and_bucket:
+        (tmp_path / "bucket").mkdir()
+        monkeypatch.setenv("FUNCGRAPH_ENCRYPTION_KEYS", "ab" * 32)
+        monkeypatch.setenv("FUNCGRAPH_BLOB_URL", (tmp_path / "bucket").as_uri())
 
     assert flows.sleeps.attach(on("sleeps 86400")).status == "sleeping"
     assert [each.values for each in flows.remembers.get_state_history(on("history"))][::2] == [
@@ -55,6 +61,7 @@ def test_format_1_is_carried_on(fleet, log, tmp_path, monkeypatch):
     assert flows.retries.attach(on("retried")).result(30) == "retried"
     assert flows.sleeps.attach(on("sleeps 6")).result(30) == Receipt("slept 6")
     wait_for(lambda: flows.is_abandoned.attach(on("abandoned")).status == "abandoned")
+    assert client.exists("{funcgraph}:digest_key") == with_keys_and_bucket
     wait_for(lambda: not any(b"sk-abandoned" in b"".join(client.hvals(key)) for key in client.keys("*:secrets:*")))
     context = {"key": "sk-abandoned"}
     assert flows.is_abandoned.invoke(None, on("abandoned"), context=context) == Receipt("abandoned")
